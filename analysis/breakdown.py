@@ -9,8 +9,8 @@ import numpy.typing as npt
 from ckptscope.analysis.calls import phases_of
 from ckptscope.decoders.phases import Phase
 from ckptscope.decoders.timeline import Timeline
-from ckptscope.tracer.reader import CaptureFile
-from ckptscope.tracer.records import Flag, Kind, Rows, join_rows
+from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Flag, Kind, Rows, join_rows
 
 PARTS = ("map", "copy", "dma_wait", "unmap", "ioctls", "rest")
 MAP, COPY, DMA_WAIT, UNMAP, IOCTLS, REST = range(len(PARTS))

@@ -7,8 +7,8 @@ from ckptscope.analysis.calls import calls
 from ckptscope.decoders.call import Call, Payload
 from ckptscope.decoders.render import trimmed
 from ckptscope.decoders.sizes import memory_bytes
-from ckptscope.tracer.jsonl_records import call_name
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.jsonl_records import call_name
+from ckptscope.tracer.capture.reader import CaptureFile
 
 COLUMNS: dict[str, type] = {
     **dict.fromkeys(("call", "phase", "name", "escape", "status"), str),

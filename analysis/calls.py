@@ -14,8 +14,8 @@ from ckptscope.decoders.phases import Phase, find_phases, phase_rows
 from ckptscope.decoders.stream import Decoder, context_rows
 from ckptscope.decoders.timeline import Timeline
 from ckptscope.nvheaders import tables
-from ckptscope.tracer.reader import CaptureFile
-from ckptscope.tracer.records import Kind, Rows, join_rows
+from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Kind, Rows, join_rows
 
 FAILED = "failed"  # as a status: anything but success
 

@@ -11,7 +11,7 @@ from ckptscope.analysis import call_table, objects
 from ckptscope.analysis.calls import phases_of
 from ckptscope.analysis.histograms import histogram
 from ckptscope.nvheaders import tables
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.reader import CaptureFile
 
 
 def _frame(rows: list[tuple[Any, ...]], types: Mapping[str, str]) -> pd.DataFrame:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptscope.analysis.breakdown import MOVING, Breakdown, breakdowns
-from ckptscope.tracer.meta import CycleNote, Meta
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.meta import CycleNote, Meta
+from ckptscope.tracer.capture.reader import CaptureFile
 
 MODES = ("stock", "fast", "kept")
 DIRECTION = {"checkpoint": "out", "restore": "in"}

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ckptscope.analysis.calls import calls, phases_of
 from ckptscope.decoders.phases import RUNNING, Phase
 from ckptscope.decoders.sizes import memory_bytes
-from ckptscope.tracer.reader import CaptureFile
-from ckptscope.tracer.records import Kind
+from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Kind
 
 _IGNORED = (Kind.READ, Kind.WRITE, Kind.PHASE)  # they depend on the client, not on the driver
 _MAX_ALIGNED = 4_000_000  # pairs of calls: aligning takes time in proportion to them or worse

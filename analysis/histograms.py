@@ -8,8 +8,8 @@ from ckptscope.analysis.calls import phases_of
 from ckptscope.decoders.names import Namer
 from ckptscope.decoders.timeline import Timeline
 from ckptscope.nvheaders import tables
-from ckptscope.tracer.reader import CaptureFile
-from ckptscope.tracer.records import ROW
+from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import ROW
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckptscope.analysis.allocations import place
 from ckptscope.analysis.breakdown import Breakdown, breakdowns
 from ckptscope.analysis.calls import Filter, calls
-from ckptscope.analysis.image_allocations import Allocation, place
 from ckptscope.decoders.objects import Moment, Object, Tree
 from ckptscope.decoders.phases import RUNNING
 from ckptscope.errors import Error
+from ckptscope.image.anatomy import Allocation
 from ckptscope.nvheaders import tables
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.reader import CaptureFile
 
 END = 1 << 62  # later than any call
 _SAVED = {"NV01_MEMORY_LOCAL_USER": "device", "NV01_MEMORY_SYSTEM": "host"}

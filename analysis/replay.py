@@ -12,7 +12,7 @@ from ckptscope.decoders.ioctls import inner_fields
 from ckptscope.decoders.names import Namer
 from ckptscope.errors import Error
 from ckptscope.nvheaders import tables
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.reader import CaptureFile
 
 _NEXT = {
     "running": {"lock": "locked"},

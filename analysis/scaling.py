@@ -9,9 +9,9 @@ import pandas as pd
 from ckptscope import text
 from ckptscope.analysis.breakdown import MOVING
 from ckptscope.analysis.cycles import DIRECTION, Cycle
-from ckptscope.analysis.summary import Table
+from ckptscope.analysis.report.summary import Table
 from ckptscope.errors import Error
-from ckptscope.tracer.meta import Meta, checked_meta
+from ckptscope.tracer.capture.meta import Meta, checked_meta
 
 VERSION = 1
 _MACHINE = (

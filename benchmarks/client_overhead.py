@@ -13,9 +13,10 @@ import time
 from collections.abc import Callable
 
 from ckptscope import Process
-from ckptscope.checkpoint import gpuroom, hostroom, needs, nvml
-from ckptscope.checkpoint.client import Client
-from ckptscope.experiments.workload import Workload
+from ckptscope.checkpoint.admission import gpuroom, hostroom, needs
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.host import nvml
+from ckptscope.experiments.measure.workload import Workload
 
 
 def medians(count: int, jobs: dict[str, Callable[[], object]]) -> list[float]:

@@ -21,15 +21,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope import text
-from ckptscope.checkpoint import control
-from ckptscope.tracer import preload
+from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.driver import control
 
 ROUNDS = 3
 _PR_SET_CHILD_SUBREAPER = 36
 _TARGET = """
 import os, signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-from ckptscope.experiments.worker import Worker
+from ckptscope.experiments.measure.worker import Worker
 worker = Worker()
 worker.resize(int(sys.argv[1]))
 worker.fill(7)

@@ -13,8 +13,9 @@ import sys
 import time
 
 from ckptscope import Process, text
-from ckptscope.experiments.workload import Workload
-from ckptscope.tracer import host, preload
+from ckptscope.checkpoint.accelerator import preload
+from ckptscope.experiments.measure.workload import Workload
+from ckptscope.tracer import host
 
 RUNS = 3
 

@@ -19,12 +19,12 @@ from statistics import median
 
 from timing import act, spread
 
-from ckptscope.checkpoint import procfs
-from ckptscope.checkpoint.protocol import Action
-from ckptscope.experiments.workload import Workload
+from ckptscope.checkpoint.accelerator import attach, preload, prepare
+from ckptscope.checkpoint.accelerator.options import Options
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.checkpoint.host import procfs
+from ckptscope.experiments.measure.workload import Workload
 from ckptscope.text import GIB, MIB, parse_size
-from ckptscope.tracer import attach, preload, prepare
-from ckptscope.tracer.options import Options
 
 CACHESTAT = 451  # the system call; Linux 6.5
 DISK_BLOCK, DISK_THREADS = 16 * MIB, 8

@@ -19,11 +19,11 @@ from statistics import median
 
 from timing import act
 
-from ckptscope.checkpoint.protocol import Action
-from ckptscope.experiments.cuda import u64
-from ckptscope.experiments.worker import Worker
+from ckptscope.checkpoint.accelerator import prepare
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.experiments.measure.cuda import u64
+from ckptscope.experiments.measure.worker import Worker
 from ckptscope.text import GIB, parse_size
-from ckptscope.tracer import prepare
 
 ON_DEVICE_0 = struct.pack("<iiii16x", 1, 0, 1, 0)  # CUmemAllocationProp: pinned, on the device
 READ_WRITE = struct.pack("<iii", 1, 0, 3)  # CUmemAccessDesc

@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from ckptscope.tracer import jsonl, writer
-from ckptscope.tracer.reader import CaptureFile
-from ckptscope.tracer.records import join_rows
+from ckptscope.tracer.capture import jsonl, writer
+from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import join_rows
 
 SAMPLE = Path(__file__).parent.parent / "tests/data/small.jsonl.xz"
 RUNS = 3

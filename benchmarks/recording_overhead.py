@@ -14,11 +14,12 @@ from pathlib import Path
 
 from timing import act
 
-from ckptscope.checkpoint.protocol import Action
-from ckptscope.experiments.workload import Workload
+from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.experiments.measure.workload import Workload
 from ckptscope.text import parse_size
-from ckptscope.tracer import preload, recording
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer import recording
+from ckptscope.tracer.capture.reader import CaptureFile
 
 
 def cycle_seconds(workload: Workload) -> float:

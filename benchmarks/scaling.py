@@ -7,7 +7,7 @@ Usage: python benchmarks/scaling.py > sweep.json
 import json
 import sys
 
-from ckptscope.experiments import sweep
+from ckptscope.experiments.measure import sweep
 from ckptscope.text import GIB, MIB
 
 ALL = sweep.all_cores()

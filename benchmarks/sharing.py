@@ -12,11 +12,11 @@ from statistics import median
 
 from timing import act, spread
 
-from ckptscope.checkpoint.protocol import Action
-from ckptscope.experiments.sweep import all_cores, confine
-from ckptscope.experiments.workload import Workload
+from ckptscope.checkpoint.accelerator import attach, preload, prepare
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.experiments.measure.sweep import all_cores, confine
+from ckptscope.experiments.measure.workload import Workload
 from ckptscope.text import parse_size
-from ckptscope.tracer import attach, preload, prepare
 
 RANKS = 8
 

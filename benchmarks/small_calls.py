@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.reader import CaptureFile
 
 OFF_STACK = "trace, off stack"  # parameters whose pointer the recorder has to check
 LOOP = """

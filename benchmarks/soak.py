@@ -12,12 +12,12 @@ from pathlib import Path
 
 from timing import act
 
-from ckptscope.checkpoint import procfs
-from ckptscope.checkpoint.protocol import Action
-from ckptscope.experiments.workload import Workload
+from ckptscope.checkpoint.accelerator import attach, preload, prepare
+from ckptscope.checkpoint.accelerator.options import Options
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.checkpoint.host import procfs
+from ckptscope.experiments.measure.workload import Workload
 from ckptscope.text import MIB, parse_size
-from ckptscope.tracer import attach, preload, prepare
-from ckptscope.tracer.options import Options
 
 
 def footprint(workload: Workload) -> dict[str, int]:

@@ -4,8 +4,8 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from ckptscope.checkpoint.pipe import Connection
-from ckptscope.checkpoint.protocol import Action, Op, command
+from ckptscope.checkpoint.driver.pipe import Connection
+from ckptscope.checkpoint.driver.protocol import Action, Op, command
 
 
 def act(pid: int, *actions: Action) -> float:

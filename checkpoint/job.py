@@ -1,26 +1,18 @@
 """Suspend and resume several processes as one."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from ckptscope.checkpoint import devicemap, gpuroom, nvml, procfs, steps
-from ckptscope.checkpoint.client import Client, check_timeout
+from ckptscope.checkpoint import steps
+from ckptscope.checkpoint.admission import gpuroom
+from ckptscope.checkpoint.driver import devicemap, service
+from ckptscope.checkpoint.driver.client import Client, check_timeout
+from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.members import Member, Progress, Team
-from ckptscope.errors import Error, UsageError
+from ckptscope.errors import Error
 from ckptscope.interrupts import Deferred
 
 DEFAULT_TIMEOUT_MS = 10_000
-
-
-def _find(pids: Iterable[int], tree: bool) -> list[int]:
-    found = []
-    for root in map(procfs.process_of, pids):
-        below = [pid for pid in procfs.cuda_descendants(root) if pid != os.getpid()] if tree else []
-        found += below if below and not procfs.find_service_thread(root) else [root, *below]
-    if not found:
-        raise UsageError("A job needs at least one process.")
-    return list(dict.fromkeys(found))
 
 
 class Job:
@@ -40,7 +32,7 @@ class Job:
         backend: str | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._clients = [Client(pid, backend) for pid in _find(pids, tree)]
+        self._clients = [Client(pid, backend) for pid in service.members(pids, tree)]
         self._sequential = sequential
         self._progress = progress
         self.pids = [client.pid for client in self._clients]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from ckptscope.checkpoint.client import Client
+from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.errors import DriverError, NoProcess, Refused
 from ckptscope.errors import Error
 from ckptscope.interrupts import Deferred

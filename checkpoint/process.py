@@ -2,9 +2,9 @@
 
 from contextlib import nullcontext, suppress
 
-from ckptscope.checkpoint import devicemap
-from ckptscope.checkpoint.client import Client, check_timeout
-from ckptscope.checkpoint.protocol import Action
+from ckptscope.checkpoint.driver import devicemap
+from ckptscope.checkpoint.driver.client import Client, check_timeout
+from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.errors import Error
 from ckptscope.interrupts import Deferred
 
@@ -40,7 +40,8 @@ class Process:
 
     def checkpoint(self, *, force: bool = False) -> None:
         """Move a locked process's GPU state into its host memory, if that fits or is forced."""
-        from ckptscope.checkpoint import nvml, steps
+        from ckptscope.checkpoint import steps
+        from ckptscope.checkpoint.host import nvml
 
         is_locked = self.state() == "locked"  # otherwise the driver has the better answer
         gpus = nvml.gpus() if is_locked else []
@@ -82,7 +83,9 @@ class Process:
     def _restore(
         self, pairs: dict[bytes, bytes], force: bool, wait: float, then_unlock: bool
     ) -> None:
-        from ckptscope.checkpoint import gpuroom, results, steps
+        from ckptscope.checkpoint import steps
+        from ckptscope.checkpoint.admission import gpuroom
+        from ckptscope.checkpoint.driver import results
 
         state = self.state()
         if pairs and state != "checkpointed":

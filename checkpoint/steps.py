@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from ckptscope.checkpoint import gpuroom, hostroom, ledger, needs, nvml
-from ckptscope.checkpoint.client import Client
-from ckptscope.checkpoint.protocol import Action
+from ckptscope.checkpoint.admission import gpuroom, hostroom, ledger, needs
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.checkpoint.host import nvml
 
 
 def check_checkpoint(clients: Sequence[Client], gpus: Sequence[nvml.Gpu]) -> None:

@@ -1,1 +1,1 @@
-"""The command line. Each module without a leading underscore is one command."""
+"""The command line. The modules here are what its commands share."""

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ckptscope.checkpoint.accelerator.options import Options
 from ckptscope.cli import _arguments
-from ckptscope.tracer.options import Options
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from ckptscope.decoders.call import Call
 from ckptscope.decoders.render import Formatter
 from ckptscope.nvheaders.table import Table
 from ckptscope.text import printable
-from ckptscope.tracer.meta import TracedProcess
+from ckptscope.tracer.capture.meta import TracedProcess
 from ckptscope.tracer.sites import Sites
 
 _INDENT = " " * 19

@@ -1,6 +1,6 @@
 """Find the command, run it, and turn failures into a message and an exit status.
 
-A command is a module here with a docstring (a summary line, then its help and an example),
+A command is a module in `commands` with a docstring (a summary line, then its help and an example),
 `configure(parser)` and `run(args) -> int | None`. Only the one that is called gets imported.
 """
 
@@ -12,7 +12,7 @@ import sys
 from ckptscope.cli._output import note, prepare_streams
 from ckptscope.errors import Error, UsageError
 
-_FOLDER = os.path.dirname(__file__)
+_FOLDER = os.path.join(os.path.dirname(__file__), "commands")
 
 
 def commands() -> list[str]:
@@ -41,7 +41,7 @@ def _dispatch(argv: list[str]) -> int:
         overview = _overview()
         overview.parse_args(argv or ["--help"])
         overview.error("the command must come first")
-    command = importlib.import_module(f"ckptscope.cli.{argv[0]}")
+    command = importlib.import_module(f"ckptscope.cli.commands.{argv[0]}")
     parser = argparse.ArgumentParser(
         prog=f"ckptscope {argv[0]}",
         description=command.__doc__,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptscope.cli._output import note
 from ckptscope.nvheaders import tables
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.reader import CaptureFile
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ckptscope.checkpoint import backends
+from ckptscope.checkpoint.driver import backends
 from ckptscope.checkpoint.process import Process
 from ckptscope.cli import _arguments
 

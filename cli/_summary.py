@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ckptscope.analysis import summary
 from ckptscope.analysis.cycles import Comparison
+from ckptscope.analysis.report import summary
 from ckptscope.cli._output import note, print_table
 from ckptscope.text import printable
 
@@ -22,7 +22,7 @@ def print_summary(found: Comparison) -> None:
 
 
 def write_report(captures: list[Comparison], path: Path, banner: str | None = None) -> None:
-    from ckptscope.analysis import report  # matplotlib takes half a second to load
+    from ckptscope.analysis.report import page  # matplotlib takes half a second to load
 
-    report.write(captures, path, banner)
+    page.write(captures, path, banner)
     note(f"Wrote {path}.")

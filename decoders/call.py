@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptscope.decoders.values import changes
-from ckptscope.tracer.jsonl_records import call_name
-from ckptscope.tracer.records import Flag, Kind, Record
+from ckptscope.tracer.capture.jsonl_records import call_name
+from ckptscope.tracer.capture.records import Flag, Kind, Record
 
 _MARKS = [(flag.value, name.lower()) for name, flag in Flag.__members__.items()]
 

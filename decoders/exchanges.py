@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ckptscope.tracer.records import Kind, Record, Tag
+from ckptscope.tracer.capture.records import Kind, Record, Tag
 
 
 class Exchange(NamedTuple):

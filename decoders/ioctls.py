@@ -8,7 +8,7 @@ from ckptscope.decoders.names import Space, name_of
 from ckptscope.decoders.payloads import Bytes, decoded, decoded_array, raw
 from ckptscope.decoders.values import Values
 from ckptscope.nvheaders.table import NO_PARAMS, Entry, Table
-from ckptscope.tracer.records import HEAD, Flag, Record, Tag
+from ckptscope.tracer.capture.records import HEAD, Flag, Record, Tag
 
 _MAX_POINTERS = 64
 _STATUS_FIELDS = ("status", "Status", "rmStatus", "adapterStatus")

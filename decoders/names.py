@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from ckptscope.errors import UsageError
 from ckptscope.nvheaders.table import Table
-from ckptscope.tracer.records import Flag, Kind, Rows
+from ckptscope.tracer.capture.records import Flag, Kind, Rows
 
 GROUPINGS = ("escape", "control", "class", "name")
 RM_MAGIC = ord("F")

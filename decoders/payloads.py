@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ckptscope.decoders.call import Call, Payload
 from ckptscope.decoders.values import Values
-from ckptscope.tracer.records import Record
+from ckptscope.tracer.capture.records import Record
 
 # Decoded values take far more memory than their bytes. The largest struct is about 700 KB.
 MAX_DECODED = 1 << 20

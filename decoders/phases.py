@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.checkpoint.protocol import COMMAND_SIZE, REPLY, STATES, Action, Op
-from ckptscope.tracer.records import Kind, Record, Rows
+from ckptscope.checkpoint.driver.protocol import COMMAND_SIZE, REPLY, STATES, Action, Op
+from ckptscope.tracer.capture.records import Kind, Record, Rows
 
 RUNNING = "running"  # the name for calls outside any phase
 _QUERIES = (Op.GET_STATE, Op.HANDSHAKE)

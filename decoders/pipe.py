@@ -3,7 +3,7 @@
 import struct
 from typing import Any
 
-from ckptscope.checkpoint.protocol import (
+from ckptscope.checkpoint.driver.protocol import (
     COMMAND_SIZE,
     CONNECT,
     MAX_PAIRS,
@@ -13,7 +13,7 @@ from ckptscope.checkpoint.protocol import (
     state_name,
 )
 from ckptscope.decoders.values import uuid_text
-from ckptscope.tracer.records import HEAD, Kind, Record, Tag
+from ckptscope.tracer.capture.records import HEAD, Kind, Record, Tag
 
 _OPS = {op.value: op.name.lower() for op in Op}
 _ACTIONS = {action.value: action.name.lower() for action in Action}

@@ -11,7 +11,7 @@ from ckptscope import text
 from ckptscope.decoders import symbols
 from ckptscope.decoders.call import Call, Payload
 from ckptscope.nvheaders.table import Table
-from ckptscope.tracer.records import Flag, Kind
+from ckptscope.tracer.capture.records import Flag, Kind
 
 _ITEMS, _RAW_BYTES = 8, 32  # shown unless verbose
 _BOLD, _DIM, _RED, _YELLOW, _CYAN = 1, 2, 31, 33, 36

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.checkpoint.protocol import state_name
+from ckptscope.checkpoint.driver.protocol import state_name
 from ckptscope.decoders.call import Call, Payload
 from ckptscope.decoders.ioctls import IoctlDecoder, inner_fields
 from ckptscope.decoders.names import Space, device_space
@@ -13,8 +13,8 @@ from ckptscope.decoders.payloads import Bytes, raw
 from ckptscope.decoders.phases import RUNNING
 from ckptscope.decoders.pipe import PipeDecoder
 from ckptscope.nvheaders.table import Table
-from ckptscope.tracer.jsonl_records import call_name
-from ckptscope.tracer.records import Kind, Record, Rows, Tag
+from ckptscope.tracer.capture.jsonl_records import call_name
+from ckptscope.tracer.capture.records import Kind, Record, Rows, Tag
 
 _MAPPING_ESCAPES = (0x27, 0x4E)  # NV_ESC_RM_ALLOC_MEMORY and NV_ESC_RM_MAP_MEMORY
 FIELDS = ""  # the type of arguments that are no struct of the driver's

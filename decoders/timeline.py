@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ckptscope.decoders.phases import RUNNING, Phase, phase_indices
-from ckptscope.tracer.records import Rows
+from ckptscope.tracer.capture.records import Rows
 
 
 class Timeline:

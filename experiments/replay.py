@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptscope.analysis.replay import Command
-from ckptscope.checkpoint import nvml
-from ckptscope.checkpoint.devicemap import uuid_bytes
+from ckptscope.checkpoint.driver.devicemap import uuid_bytes
+from ckptscope.checkpoint.driver.results import not_running
 from ckptscope.checkpoint.errors import NoProcess
+from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.process import Process, undo_our_lock
-from ckptscope.checkpoint.results import not_running
-from ckptscope.experiments.cycle import ceilings_if_possible
-from ckptscope.experiments.driving import MEMORY_PATIENCE_S, Plan, Progress
+from ckptscope.experiments.measure.cycle import ceilings_if_possible
+from ckptscope.experiments.measure.driving import MEMORY_PATIENCE_S, Plan, Progress
 from ckptscope.interrupts import Deferred
 from ckptscope.tracer import recording
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptscope.checkpoint.image_bounds import Bounds, from_shim
+from ckptscope.checkpoint.driver.results import not_running
+from ckptscope.checkpoint.host.outside_view import Snapshot, largest_new_mapping, snapshot
 from ckptscope.checkpoint.process import Process
-from ckptscope.checkpoint.results import not_running
-from ckptscope.checkpoint.watch import Snapshot, largest_new_mapping, snapshot
-from ckptscope.experiments.driving import Progress, one_cycle
+from ckptscope.experiments.measure.driving import Progress, one_cycle
+from ckptscope.image.bounds import Bounds, from_shim
 
 
 @dataclass

@@ -13,10 +13,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ckptscope.analysis import protocol_findings, protocol_steps
-from ckptscope.analysis.scrub import scrub
-from ckptscope.tracer import writer
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.analysis.export.scrub import scrub
+from ckptscope.experiments.protocol import findings
+from ckptscope.experiments.protocol import steps as protocol_steps
+from ckptscope.tracer.capture import writer
+from ckptscope.tracer.capture.reader import CaptureFile
 
 HERE = Path(__file__).resolve().parent
 CAPTURES = {"counter": [], "phases": ["cycle.ckpt"], "protocol": ["protocol.ckpt"], "sweep": []}
@@ -44,8 +45,8 @@ def bundle_protocol(original, output):
         with writer.create(output, scrubbed.meta | session) as copy:
             for record in scrubbed.records():
                 copy.add(record)
-    baseline = json.dumps(protocol_findings.findings(CaptureFile(output)), indent=1)
-    protocol_findings.BASELINE.write_text(baseline + "\n")
+    baseline = json.dumps(findings.findings(CaptureFile(output)), indent=1)
+    findings.BASELINE.write_text(baseline + "\n")
 
 
 def main(source):

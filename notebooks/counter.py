@@ -9,7 +9,7 @@ import sys
 from ctypes import addressof, byref, c_int, c_void_p, string_at
 from pathlib import Path
 
-from ckptscope.experiments.cuda import Cuda, u64
+from ckptscope.experiments.measure.cuda import Cuda, u64
 
 PTX_INPUT = 1
 

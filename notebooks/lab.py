@@ -15,7 +15,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from ckptscope.checkpoint import nvml
+from ckptscope.checkpoint.host import nvml
 
 HERE = Path(__file__).resolve().parent
 VERSION = 1

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from inspect import cleandoc
 from pathlib import Path
 
-from ckptscope.analysis import cycle_plots, plots, scaling_plots, summary
+from ckptscope import plots
 from ckptscope.analysis.cycles import Comparison
+from ckptscope.analysis.report import cycle_plots, scaling_plots, summary
 from ckptscope.analysis.scaling import Sweep
 from ckptscope.cli._main import commands
-from ckptscope.experiments.demo import RECORDING
+from ckptscope.experiments.measure.demo import RECORDING
 from ckptscope.text import GIB
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.reader import CaptureFile
 
 ROOT = Path(__file__).resolve().parents[1]
 INTRODUCTION = """# Commands
@@ -57,7 +58,7 @@ def _section(name: str, parser: argparse.ArgumentParser, level: int) -> Iterator
 def command_reference() -> str:
     blocks = [" · ".join(f"[{name}](#{name})" for name in commands())]
     for name in commands():
-        command = importlib.import_module(f"ckptscope.cli.{name}")
+        command = importlib.import_module(f"ckptscope.cli.commands.{name}")
         parser = argparse.ArgumentParser(description=command.__doc__)
         command.configure(parser)
         blocks += _section(name, parser, 2)

@@ -3,16 +3,27 @@ project(ckptscope C)
 
 option(CKPTSCOPE_WERROR "Treat warnings as errors" OFF)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c)
-add_library(ckptscope SHARED ${sources})
-set_target_properties(ckptscope PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
-target_compile_definitions(ckptscope PRIVATE _GNU_SOURCE)
-target_compile_options(ckptscope PRIVATE
-    -Wall -Wextra $<$<BOOL:${CKPTSCOPE_WERROR}>:-Werror> -U_FORTIFY_SOURCE)
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(.)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra $<$<BOOL:${CKPTSCOPE_WERROR}>:-Werror> -U_FORTIFY_SOURCE)
 
 # -z now: lazy binding would enter the loader inside a phase. nodelete: libcuda points into us.
 # libdl by its soname: before glibc 2.34 dlsym lives there, wherever it lives on this machine.
-target_link_options(ckptscope PRIVATE -Wl,-z,now,-z,nodelete,-z,defs,--no-as-needed)
-target_link_libraries(ckptscope PRIVATE -l:libdl.so.2)
+add_link_options(-Wl,-z,now,-z,nodelete,-z,defs,--no-as-needed)
+link_libraries(-l:libdl.so.2)
 
+file(GLOB sources CONFIGURE_DEPENDS */*.c)
+list(FILTER sources EXCLUDE REGEX "staging/transfer\\.c$")
+add_library(common OBJECT ${sources})
+
+add_library(ckptscope SHARED staging/transfer.c $<TARGET_OBJECTS:common>)
 install(TARGETS ckptscope LIBRARY DESTINATION ckptscope)
+
+# `sweep` measures the floor with a build that can discard its own workload's data.
+add_library(floor SHARED staging/transfer.c $<TARGET_OBJECTS:common>)
+target_compile_definitions(floor PRIVATE CKPTSCOPE_FLOOR)
+set_target_properties(floor PROPERTIES OUTPUT_NAME ckptscope LIBRARY_OUTPUT_DIRECTORY floor)
+install(TARGETS floor LIBRARY DESTINATION ckptscope/floor)

@@ -5,8 +5,8 @@ import re
 from datetime import UTC, datetime
 from importlib.metadata import version
 
-from ckptscope.checkpoint import nvml, procfs
-from ckptscope.tracer.meta import Meta, checked_meta
+from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.tracer.capture.meta import Meta, checked_meta
 
 
 def _find(pattern: str, path: str) -> str | None:

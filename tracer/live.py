@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ckptscope.tracer.meta import TracedProcess
-from ckptscope.tracer.records import Flag, Record, record_of
+from ckptscope.tracer.capture.meta import TracedProcess
+from ckptscope.tracer.capture.records import Flag, Record, record_of
 from ckptscope.tracer.segments import Offsets, Segment, segment_files
 
 _BATCH = 500  # from one process at a time, so that the caller gets on with its other work

@@ -10,14 +10,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptscope.checkpoint import control, procfs
+from ckptscope.checkpoint.accelerator.attach import ensure_shim, shim_status
+from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.errors import Unreachable
+from ckptscope.checkpoint.host import procfs, target_files
 from ckptscope.errors import Error
 from ckptscope.files import check_output
 from ckptscope.nvheaders import tables
-from ckptscope.tracer import host, reach, segments, sizes
-from ckptscope.tracer.attach import ensure_shim, shim_status
-from ckptscope.tracer.meta import Meta
+from ckptscope.tracer import host, segments, sizes
+from ckptscope.tracer.capture.meta import Meta
 
 
 @dataclass
@@ -91,7 +92,7 @@ def _borrow(pid: int, recording: Recording, handles: ExitStack) -> bool:
     status = ensure_shim(pid)
     with suppress(OSError):
         if status.record_folder and not status.record_errno:
-            folder = reach.open_folder(pid, status.record_folder, handles)
+            folder = target_files.open_folder(pid, status.record_folder, handles)
             if not any(map(folder.samefile, recording.borrowed)):
                 recording.borrowed.append(folder)
             return True
@@ -99,10 +100,10 @@ def _borrow(pid: int, recording: Recording, handles: ExitStack) -> bool:
 
 
 def _start(pid: int, recording: Recording, output: Path, handles: ExitStack) -> None:
-    if reach.sees_our_files(pid):
+    if target_files.sees_our_files(pid):
         theirs = str(_folder_beside(output, recording))
     else:
-        ours, theirs = reach.new_folder(pid, recording.files, handles)
+        ours, theirs = target_files.new_folder(pid, recording.files, handles)
         recording.folders.append(ours)
     started = shim_status(pid, {"CKPTSCOPE_RECORD": theirs})
     if started.record_errno or started.record_folder != theirs:

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.tracer import writer
-from ckptscope.tracer.meta import Meta, TracedProcess, checked_meta
-from ckptscope.tracer.records import ROW, CaptureError, Rows, Tag, pack_parts, unpack_parts
+from ckptscope.tracer.capture import writer
+from ckptscope.tracer.capture.meta import Meta, TracedProcess, checked_meta
+from ckptscope.tracer.capture.records import ROW, CaptureError, Rows, Tag, pack_parts, unpack_parts
 from ckptscope.tracer.sites import ADDRESS, Sites
 
 MAGIC = b"CKPTSEGM"

@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from ckptscope.tracer.meta import Module, TracedProcess
-from ckptscope.tracer.records import Record, Tag
+from ckptscope.tracer.capture.meta import Module, TracedProcess
+from ckptscope.tracer.capture.records import Record, Tag
 
 if TYPE_CHECKING:
     from ckptscope.tracer.elf import Instruction, ModuleFile, Rule

@@ -2,10 +2,10 @@
 
 import os
 
-from ckptscope.checkpoint import nvml
-from ckptscope.checkpoint.client import Client
 from ckptscope.checkpoint.doctor import machine, target
 from ckptscope.checkpoint.doctor.finding import Finding
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.host import nvml
 
 
 def examine(pid: int | None = None, backend: str | None = None) -> list[Finding]:

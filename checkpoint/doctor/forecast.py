@@ -1,7 +1,7 @@
 """Rough times for a checkpoint and a restore, from rates seen on one H200 host."""
 
-from ckptscope.checkpoint import nvml
 from ckptscope.checkpoint.doctor.finding import Finding, ok
+from ckptscope.checkpoint.host import nvml
 from ckptscope.text import GIB, size
 
 # Seconds, and GiB/s. Hosts vary by a factor of two.

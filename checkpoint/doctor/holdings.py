@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ckptscope.checkpoint import procfs
-from ckptscope.checkpoint.control import ShimStatus
 from ckptscope.checkpoint.doctor.finding import Finding, ok, unknown, warning
+from ckptscope.checkpoint.driver.control import ShimStatus
+from ckptscope.checkpoint.host import procfs
 from ckptscope.text import MIB, size
 
 _UVM_PER_CONTEXT = 2 * MIB  # every context maps this much of /dev/nvidia-uvm

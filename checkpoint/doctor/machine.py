@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from ckptscope.checkpoint import backends, cgroups, nvml, procfs
 from ckptscope.checkpoint.doctor.finding import Finding, blocker, ok, unknown, warning
+from ckptscope.checkpoint.driver import backends
+from ckptscope.checkpoint.host import cgroups, nvml, procfs
 
 _FIRST_WITH_API = 570
 _ENOUGH_CORES = 8  # with 4 the copy reaches less than half the rate that it has with 15

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from ckptscope.checkpoint import backends, gpuroom, hostroom, needs, nvml
-from ckptscope.checkpoint.client import Client
-from ckptscope.checkpoint.control import ShimStatus
+from ckptscope.checkpoint.admission import gpuroom, hostroom, needs
 from ckptscope.checkpoint.doctor import forecast, holdings, machine
 from ckptscope.checkpoint.doctor.finding import Finding, blocker, ok, unknown, warning
+from ckptscope.checkpoint.driver import backends
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.control import ShimStatus
+from ckptscope.checkpoint.host import nvml
 from ckptscope.errors import Error
 from ckptscope.text import size
 

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from ckptscope.checkpoint import control
+from ckptscope.checkpoint.driver import control
 from support import freezer
 from support.operating import UTILITY
 from support.standin import MIB, compile_c

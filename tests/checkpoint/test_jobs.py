@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from ckptscope import DriverError, Error, Job, Process
-from ckptscope.checkpoint import nvml
+from ckptscope.checkpoint.host import nvml
 from support.operating import actions, pids, start_several, states
 from support.standin import CKPTSCOPE, TARGET, wait_for
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ckptscope.cli._main import main
-from ckptscope.tracer.jsonl import import_jsonl
+from ckptscope.tracer.capture.jsonl import import_jsonl
 from support.standin import DATA
 
 

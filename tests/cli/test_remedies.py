@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from ckptscope.checkpoint import verdicts
+from ckptscope.checkpoint.driver import verdicts
 from ckptscope.checkpoint.errors import NoProcess, Refused
 from ckptscope.errors import Error
-from ckptscope.experiments import driving
-from ckptscope.experiments.demo import RECORDING
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.experiments.measure import driving
+from ckptscope.experiments.measure.demo import RECORDING
+from ckptscope.tracer.capture.reader import CaptureFile
 
 
 def follow(world, *arguments):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from ckptscope.experiments.demo import RECORDING
+from ckptscope.experiments.measure.demo import RECORDING
 from support.standin import CKPTSCOPE
 
 

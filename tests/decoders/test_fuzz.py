@@ -12,7 +12,7 @@ import pytest
 
 import ckptscope
 from ckptscope.analysis.calls import Filter, calls
-from ckptscope.analysis.export import FORMATS
+from ckptscope.analysis.export.formats import FORMATS
 from ckptscope.analysis.histograms import bars
 from ckptscope.cli._main import main
 from ckptscope.decoders.names import GROUPINGS
@@ -20,11 +20,11 @@ from ckptscope.decoders.render import Formatter
 from ckptscope.decoders.stream import Decoder
 from ckptscope.errors import Error
 from ckptscope.nvheaders import tables
-from ckptscope.tracer import frames, writer
-from ckptscope.tracer.jsonl import export_jsonl, import_jsonl
-from ckptscope.tracer.jsonl_records import from_record, to_record
-from ckptscope.tracer.reader import CaptureFile
-from ckptscope.tracer.records import Kind, Tag
+from ckptscope.tracer.capture import frames, writer
+from ckptscope.tracer.capture.jsonl import export_jsonl, import_jsonl
+from ckptscope.tracer.capture.jsonl_records import from_record, to_record
+from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Kind, Tag
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "120"))
 EDGES = [0, 1, 2, 3, 5, 8, 211, 2064, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF]

@@ -5,7 +5,7 @@ import pytest
 from ckptscope.decoders.render import Formatter
 from ckptscope.decoders.stream import Decoder
 from ckptscope.nvheaders import tables
-from ckptscope.tracer.records import Flag, Kind, Record, Tag
+from ckptscope.tracer.capture.records import Flag, Kind, Record, Tag
 
 TABLE = tables.load("580.142")
 CLASSLIST, DEVICE, SUBDEVICE = 0x800201, 0x80, 0x2080

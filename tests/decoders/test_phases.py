@@ -1,7 +1,7 @@
 import pytest
 
 from ckptscope.analysis.calls import calls, phases_of
-from ckptscope.checkpoint.protocol import Action, Op
+from ckptscope.checkpoint.driver.protocol import Action, Op
 from ckptscope.decoders.phases import LivePhases
 from support.records import asked, capture_of, freed, replied
 

@@ -1,9 +1,9 @@
 import struct
 
-from ckptscope.checkpoint.protocol import CONNECT, Action, Op, command
+from ckptscope.checkpoint.driver.protocol import CONNECT, Action, Op, command
 from ckptscope.decoders.stream import Decoder
 from ckptscope.nvheaders import tables
-from ckptscope.tracer.records import Kind, Record, Tag
+from ckptscope.tracer.capture.records import Kind, Record, Tag
 
 
 def talk(*messages):

@@ -10,8 +10,8 @@ import subprocess
 import sys
 
 from ckptscope.errors import Error
-from ckptscope.experiments.cuda import Cuda, u64
-from ckptscope.experiments.worker import Worker
+from ckptscope.experiments.measure.cuda import Cuda, u64
+from ckptscope.experiments.measure.worker import Worker
 
 SPIN = b"""
 .version 6.0

@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptscope import DriverError, Process, Refused
-from ckptscope.checkpoint import ledger, nvml, procfs, results
-from ckptscope.checkpoint.client import Client
-from ckptscope.checkpoint.protocol import Action
+from ckptscope.checkpoint.admission import ledger
+from ckptscope.checkpoint.driver import results, service
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.checkpoint.host import nvml, procfs
 from support.operating import UTILITY, leave_after_connecting, states
 from support.standin import wait_for
 
@@ -117,7 +119,7 @@ def test_a_target_in_another_pid_namespace(gpu):
     inner = gpu.tenant(64, under=("unshare", "--pid", "--fork", "--mount-proc", "--kill-child"))
     tree = ("--tree", "--pid", inner.popen.pid)
     timed(gpu, "suspend", *tree)
-    assert ledger.recall(Client(procfs.cuda_descendants(inner.popen.pid)[0]))["held"]
+    assert ledger.recall(Client(service.cuda_descendants(inner.popen.pid)[0]))["held"]
     timed(gpu, "resume", *tree)
     assert inner.intact()
 

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "machine.h"
-#include "pool.h"
-#include "sweep.h"
+#include "base/machine.h"
+#include "staging/pool.h"
+#include "base/pass.h"
 
 enum { GUARD = 128, UNTOUCHED = 0xa5 };
 
@@ -66,13 +66,13 @@ static void trimming(void) {
     char *base = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     char *wanted = calloc(length, 1);
     unsigned char *present = malloc(length / page_size());
-    sweep_now(SWEEP_FAULT, base, length, 3);
+    pass_now(PASS_FAULT, base, length, 3);
     for (int i = 0; i < 40; i++) { /* lone bytes, the first and last of pages among them */
         size_t at = (size_t)rand() % length;
         at = i % 3 ? at : i % 2 ? at | (page_size() - 1) : at & -page_size();
         base[at] = wanted[at] = 1;
     }
-    sweep_now(SWEEP_TRIM, base, length, 3);
+    pass_now(PASS_TRIM, base, length, 3);
     assert(!mincore(base, length, present));
     for (size_t page = 0; page < length / page_size(); page++) resident += present[page] & 1;
     assert(resident >= 35 && resident < 200 && !memcmp(base, wanted, length));

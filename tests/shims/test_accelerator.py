@@ -15,10 +15,11 @@ from pathlib import Path
 import pytest
 
 from ckptscope import DriverError, Process
-from ckptscope.checkpoint import control, procfs
-from ckptscope.checkpoint.pipe import Connection
-from ckptscope.checkpoint.protocol import Op, command
-from ckptscope.tracer.prepare import await_background
+from ckptscope.checkpoint.accelerator.prepare import await_background
+from ckptscope.checkpoint.driver import control, service
+from ckptscope.checkpoint.driver.pipe import Connection
+from ckptscope.checkpoint.driver.protocol import Op, command
+from ckptscope.checkpoint.host import procfs
 from support import standin
 from support.standin import MIB, ROOT, TARGET, Target, compile_c
 
@@ -134,7 +135,7 @@ def test_workers_have_their_own_name_and_block_signals(world):
 def test_affinity_is_read_again_at_each_phase(world):
     target = world.start("run")
     assert out(target).outcomes["checkpoint"].threads > 1
-    os.sched_setaffinity(procfs.service_thread(target.pid).tid, [min(os.sched_getaffinity(0))])
+    os.sched_setaffinity(service.service_thread(target.pid).tid, [min(os.sched_getaffinity(0))])
     assert back(target).outcomes["restore"].threads == 1
 
 
@@ -282,7 +283,7 @@ def test_a_spill_that_cannot_be_reserved_stays_in_memory_and_says_why(world, dis
 
 def test_many_cycles_in_every_mode_under_the_sanitizers(world, disk, tmp_path, asan_runtime):
     sanitize = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fvisibility=hidden"]
-    sources = (ROOT / "shims").glob("*.c")
+    sources = [f"-I{ROOT}/shims", *ROOT.glob("shims/*/*.c")]
     shim = compile_c(
         tmp_path / control.LIBRARY, "-shared", "-fPIC", "-Wl,-z,now", *sanitize, *sources
     )

@@ -1,9 +1,10 @@
-"""shims/layout.h and Python must mean the same numbers and the same bytes."""
+"""shims/base/layout.h and Python must mean the same numbers and the same bytes."""
 
 import subprocess
 
-from ckptscope.checkpoint import control, protocol
-from ckptscope.tracer import records, segments, sites, sizes
+from ckptscope.checkpoint.driver import control, protocol
+from ckptscope.tracer import segments, sites, sizes
+from ckptscope.tracer.capture import records
 from support.standin import ROOT, compile_c
 
 C_NAMES = {"errno": "error"}
@@ -54,7 +55,7 @@ def test_c_and_python_agree(tmp_path):
         for c, value in values.items()
     )
     source = tmp_path / "layout.c"
-    headers = '#include <stddef.h>\n#include <stdio.h>\n#include "layout.h"\n'
+    headers = '#include <stddef.h>\n#include <stdio.h>\n#include "base/layout.h"\n'
     source.write_text(f"{headers}int main(void) {{ {prints} }}")
     program = compile_c(tmp_path / "layout", f"-I{ROOT / 'shims'}", source)
     printed = subprocess.check_output([program], text=True).splitlines()

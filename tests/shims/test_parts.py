@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from ckptscope.tracer import preload
+from ckptscope.checkpoint.accelerator import preload
 from support.standin import MIB, ROOT, compile_c
 
 SHIMS = ROOT / "shims"
-PARTS = [SHIMS / f"{name}.c" for name in ("copy", "pool", "crew", "sweep", "machine")]
+PARTS = [SHIMS / "staging/pool.c", *SHIMS.glob("base/*.c")]
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -123,7 +123,12 @@ def test_the_shim_builds_for_aarch64(tmp_path):
     if not shutil.which(compiler) and not os.environ.get("CI"):
         pytest.skip(f"needs {compiler}")
     library = compile_c(
-        tmp_path / "shim.so", "-shared", "-fPIC", *SHIMS.glob("*.c"), compiler=compiler
+        tmp_path / "shim.so",
+        "-shared",
+        "-fPIC",
+        f"-I{SHIMS}",
+        *SHIMS.glob("*/*.c"),
+        compiler=compiler,
     )
     assert library.read_bytes()[18] == 183  # EM_AARCH64
 

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from ckptscope.analysis.calls import calls
-from ckptscope.tracer.records import Flag, Kind, Tag
+from ckptscope.tracer.capture.records import Flag, Kind, Tag
 from support.recorded import after_mark, program, record
 from support.standin import compile_c
 

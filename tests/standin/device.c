@@ -138,7 +138,7 @@ int cuModuleGetFunction(const void **function, const char *module, const char *n
     return (*function = strstr(module, name)) ? OK : 500;
 }
 
-/* The counter's kernels, or else the one of experiments/pattern.ptx. */
+/* The counter's kernels, or else the one of experiments/measure/pattern.ptx. */
 int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, void *stream, uint64_t **args, void **extra) {
     if (!function || !(gx && gy && gz && bx && by && bz) || shared || stream || extra)

@@ -4,7 +4,7 @@ import ctypes
 import os
 from contextlib import contextmanager
 
-from ckptscope.checkpoint import procfs
+from ckptscope.checkpoint.host import procfs
 
 _CONT, _DETACH, _SEIZE, _INTERRUPT = 7, 17, 0x4206, 0x4207
 _ANY_THREAD = 0x40000000  # __WALL

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from ckptscope import Process
-from ckptscope.checkpoint import procfs
-from ckptscope.checkpoint.protocol import CONNECT, Action, Op
+from ckptscope.checkpoint.driver import service
+from ckptscope.checkpoint.driver.protocol import CONNECT, Action, Op
 from support.standin import DATA, ROOT, TARGET, Target, World
 
 _BESIDE_PYTHON = str(Path(sys.executable).parent)
@@ -41,7 +41,7 @@ def start_several(world, count, mib=4):
 
 def leave_after_connecting(pid):
     """What a client does that is killed before it reads its first reply."""
-    fd = os.open(f"/proc/{pid}/fd/{procfs.service_thread(pid).write_fd}", os.O_WRONLY)
+    fd = os.open(f"/proc/{pid}/fd/{service.service_thread(pid).write_fd}", os.O_WRONLY)
     os.write(fd, CONNECT)
     os.close(fd)
 

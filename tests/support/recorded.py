@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from ckptscope.analysis.calls import calls
-from ckptscope.tracer.reader import CaptureFile
+from ckptscope.tracer.capture.reader import CaptureFile
 
 _FIRST = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from ioctls import *\n"
 MARK = "control(0x5747)"  # `after_mark` gives the calls that follow this one

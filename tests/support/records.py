@@ -2,10 +2,10 @@
 
 import struct
 
-from ckptscope.checkpoint.protocol import REPLY, command
-from ckptscope.tracer import writer
-from ckptscope.tracer.reader import CaptureFile
-from ckptscope.tracer.records import Kind, Record, Tag
+from ckptscope.checkpoint.driver.protocol import REPLY, command
+from ckptscope.tracer.capture import writer
+from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Kind, Record, Tag
 
 
 def escape(number, arg, params=b"", path="/dev/nvidiactl", **fields):

@@ -1,0 +1,1 @@
+"""Write a capture in the formats of other tools."""

@@ -1,0 +1,1 @@
+"""Get the shim into a process, set its options, and ask it what it did."""

@@ -1,0 +1,47 @@
+"""Find the shim, and start programs with it."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ckptscope.checkpoint.driver.control import LIBRARY
+from ckptscope.errors import Error
+from ckptscope.files import replacing
+
+
+def library(build: str = "") -> Path:
+    """The shim's file. The build "floor" can discard data, and is only for measuring."""
+    for folder in sys.modules["ckptscope"].__path__:  # an editable install has two
+        if (path := Path(folder, build, LIBRARY)).is_file():
+            return path
+    raise Error(f"{LIBRARY} is missing from this installation. Install ckptscope again with pip.")
+
+
+def copy_library(folder: Path) -> Path:
+    """Replaced by a rename: overwriting a loaded library in place would crash its processes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / LIBRARY) as copy:
+        copy.write(library().read_bytes())
+        os.fchmod(copy.fileno(), 0o755)
+    return folder.absolute() / LIBRARY
+
+
+def environment(settings: Mapping[str, str], build: str = "") -> dict[str, str]:
+    """Ours, with the shim in front of any other preloads: it must see who calls `ioctl`."""
+    shim = str(library(build))
+    if " " in shim or ":" in shim:
+        raise Error(
+            f"LD_PRELOAD cannot name {shim}, which has a space or a colon in it. Install "
+            "ckptscope elsewhere, or preload a copy made with `ckptscope shim --copy DIR`."
+        )
+    others = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    preloads = [shim, *(other for other in others if os.path.basename(other) != LIBRARY)]
+    return {**os.environ, **settings, "LD_PRELOAD": ":".join(preloads)}
+
+
+def check_program(command: Sequence[str]) -> None:
+    if shutil.which(command[0]) is None:
+        problem = "it is not executable" if os.path.exists(command[0]) else "it was not found"
+        raise Error(f"Cannot run {command[0]}: {problem}. Check the name, PATH and permissions.")

@@ -1,0 +1,1 @@
+"""Decide whether a checkpoint or a restore will fit, before the driver is asked."""

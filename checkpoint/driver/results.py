@@ -1,0 +1,150 @@
+"""What the driver's results mean when they answer a checkpoint command."""
+
+from __future__ import annotations
+
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.checkpoint.errors import DriverError, Refused
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
+
+OUT_OF_MEMORY = 2
+NOT_INITIALIZED = 3
+OPERATING_SYSTEM = 304
+WRONG_STATE = 401
+
+
+class Meaning(NamedTuple):
+    name: str  # after CUDA_ERROR_
+    text: str  # cuGetErrorString's, which NVIDIA's utility prints
+    cause: str
+    remedy: str
+
+
+_DOCTOR = "Run `ckptscope doctor --pid {pid}`"
+_SHARED = "managed memory, or GPU memory shared with another process"
+MEANINGS = {
+    1: Meaning(
+        "INVALID_VALUE",
+        "invalid argument",
+        "the driver rejects an argument, most likely the device map",
+        "A map must name every GPU that the process can see, each onto one of the same kind",
+    ),
+    OUT_OF_MEMORY: Meaning(
+        "OUT_OF_MEMORY",
+        "out of memory",
+        "the driver needs some free GPU memory to work in, and host memory for the image",
+        "Free a little of the GPU's memory, or more of the host's",
+    ),
+    NOT_INITIALIZED: Meaning(
+        "NOT_INITIALIZED",
+        "initialization error",
+        "CUDA is not initialised in it, or cannot start on this machine",
+        _DOCTOR,
+    ),
+    46: Meaning(
+        "DEVICE_UNAVAILABLE",
+        "CUDA-capable device(s) is/are busy or unavailable",
+        "the GPU is in exclusive mode and another process has it",
+        "Stop that process",
+    ),
+    100: Meaning(
+        "NO_DEVICE",
+        "no CUDA-capable device is detected",
+        "it can see no GPU",
+        "Give its container the GPU's devices",
+    ),
+    101: Meaning(
+        "INVALID_DEVICE",
+        "invalid device ordinal",
+        "a GPU that it needs is not here",
+        "Name another with --device-map",
+    ),
+    OPERATING_SYSTEM: Meaning(
+        "OPERATING_SYSTEM",
+        "OS call failed or operation not supported on this OS",
+        f"a system call failed in the driver; it may lack a permission, or hold {_SHARED}",
+        _DOCTOR,
+    ),
+    WRONG_STATE: Meaning(
+        "ILLEGAL_STATE",
+        "the operation cannot be performed in the present state",
+        "it must be {needed}",
+        "Nothing was changed",
+    ),
+    600: Meaning(
+        "NOT_READY",
+        "device not ready",
+        "its kernels did not finish in time",
+        "Give a longer --timeout, and suspend together any processes that wait for each other",
+    ),
+    800: Meaning(
+        "NOT_PERMITTED",
+        "operation not permitted",
+        "the driver does not allow it",
+        "Run as the process's user, or as root",
+    ),
+    801: Meaning(
+        "NOT_SUPPORTED",
+        "operation not supported",
+        f"it uses something that this driver cannot save, such as {_SHARED}",
+        _DOCTOR,
+    ),
+    803: Meaning(
+        "SYSTEM_DRIVER_MISMATCH",
+        "system has unsupported display driver / cuda driver combination",
+        "its libcuda does not match the kernel module",
+        "Use the driver version that it started with",
+    ),
+    999: Meaning(
+        "UNKNOWN", "unknown error", "the driver gives no reason", "Look for Xid lines in `dmesg`"
+    ),
+}
+_IN_A_RESTORE = {
+    OUT_OF_MEMORY: (
+        "the GPU ran out of memory",
+        "The driver will not try again, so restart the program",
+    ),
+    OPERATING_SYSTEM: (
+        "an earlier restore failed, which is final, or it cannot open the GPU's devices",
+        f"{_DOCTOR}; if that finds nothing, restart the program",
+    ),
+}
+_NEEDED = ("running", "locked", "checkpointed", "locked")  # by action
+_NEXT = {
+    "running": "`ckptscope toggle --pid {pid}` would lock and checkpoint it",
+    "locked": "`ckptscope unlock --pid {pid}` lets it run",
+    "checkpointed": "`ckptscope resume --pid {pid}` lets it run",
+    "failed": "the driver has given up on it, so restart the program",
+    "checkpointing": "wait for that to end",
+    "restoring": "wait for that to end",
+}
+
+
+def not_running(pid: int, doing: str, state: str) -> Refused:
+    """`doing` is what needs a running process, such as "replay on"."""
+    remedy = _NEXT.get(state, "try again once it is").format(pid=pid)
+    return Refused(
+        f"Cannot {doing} {pid}: it is {state}, and must be running. Nothing was changed; {remedy}."
+    )
+
+
+def no_image(pid: int, state: str) -> Refused:
+    step = {"running": "toggle", "locked": "checkpoint"}.get(state)
+    remedy = _NEXT.get(state, "try again once it is checkpointed")
+    if step:
+        remedy = f"checkpoint it first, with `ckptscope {step} --pid {pid}`"
+    return Refused(f"Process {pid} is {state}, so it has no image. Nothing was changed; {remedy}.")
+
+
+def explain(pid: int, action: Action | None, result: int, state: str) -> DriverError:
+    """`action` is None for a state query."""
+    if meaning := MEANINGS.get(result):
+        label, cause, remedy = f"CUDA_ERROR_{meaning.name}, {result}", meaning.cause, meaning.remedy
+    else:
+        label, cause, remedy = f"result {result}", "the driver failed in a way new to us", _DOCTOR
+    if action is Action.RESTORE:
+        cause, remedy = _IN_A_RESTORE.get(result, (cause, remedy))
+    if result == WRONG_STATE and state in _NEXT:
+        remedy += f"; {_NEXT[state]}"
+    verb = "query" if action is None else action.name.lower()
+    message = f"Cannot {verb} {pid}: {cause} ({label}). It is {state}. {remedy}."
+    return DriverError(message.format(pid=pid, needed=_NEEDED[action or 0]), result, state)

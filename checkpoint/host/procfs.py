@@ -1,0 +1,121 @@
+"""What /proc says about a process."""
+
+from __future__ import annotations
+
+import os
+
+from ckptscope.checkpoint.errors import NoProcess
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
+
+
+class Stat(NamedTuple):
+    name: str
+    state: str
+    parent: int
+    cpu_ticks: int
+    started: int  # with the pid, this tells a process from a later one that has its number
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    path: str
+
+
+def read(path: str) -> str:
+    """The file's text, or nothing if it is gone or closed to us."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def stat(pid: int, tid: int | None = None) -> Stat | None:
+    text = read(f"/proc/{pid}/stat" if tid is None else f"/proc/{pid}/task/{tid}/stat")
+    if not text:
+        return None
+    name, _, rest = text.partition("(")[2].rpartition(")")
+    fields = rest.split()
+    return Stat(name, fields[0], int(fields[1]), int(fields[11]) + int(fields[12]), int(fields[19]))
+
+
+def status(pid: int) -> dict[str, str]:
+    lines = (line.partition(":") for line in read(f"/proc/{pid}/status").splitlines())
+    return {key: value.strip() for key, _, value in lines}
+
+
+def memory_bytes(pid: int, key: str) -> int:
+    """One of the sizes in its status, such as `RssAnon`. 0 if the process is gone."""
+    return int(status(pid).get(key, "0").split()[0]) << 10
+
+
+def process_of(pid_or_tid: int) -> int:
+    found = status(pid_or_tid)
+    if "Tgid" not in found:
+        raise NoProcess(f"There is no process {pid_or_tid}. Check the pid with `nvidia-smi`.")
+    return int(found["Tgid"])
+
+
+def pid_namespace() -> int:
+    """Ours, by its inode number; 0 if that is hidden."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return 0
+
+
+def numbered(folder: str) -> list[int]:
+    try:
+        return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
+    except OSError:
+        return []
+
+
+def mappings(pid: int) -> list[Mapping]:
+    found = []
+    for line in read(f"/proc/{pid}/maps").splitlines():
+        span, permissions, _, _, _, *path = line.split(None, 5)
+        start, end = (int(address, 16) for address in span.split("-"))
+        found.append(Mapping(start, end, permissions, "".join(path)))
+    return found
+
+
+def descriptors(pid: int) -> dict[int, str]:
+    """What each open descriptor names."""
+    found = {}
+    for fd in numbered(f"/proc/{pid}/fd"):
+        try:
+            found[fd] = os.readlink(f"/proc/{pid}/fd/{fd}")
+        except OSError:
+            continue
+    return found
+
+
+def variable(pid: int, name: str) -> str | None:
+    """From the environment that the process started with."""
+    pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0"))
+    return next((value for key, _, value in pairs if key == name), None)
+
+
+def numbers(path: str) -> dict[str, int]:
+    """A file with a name and a number on each line, such as /proc/meminfo."""
+    lines = (line.split() for line in read(path).splitlines())
+    return {w[0].rstrip(":"): int(w[1]) for w in lines if len(w) > 1 and w[1].isdecimal()}
+
+
+def command_line(pid: int) -> list[str]:
+    return read(f"/proc/{pid}/cmdline").split("\0")[:-1]
+
+
+def descendants(pid: int) -> list[int]:
+    """Parents come before their children."""
+    children: dict[int, list[int]] = {}
+    for other in numbered("/proc"):
+        if found := stat(other):
+            children.setdefault(found.parent, []).append(other)
+    family = [pid]
+    for member in family:
+        family += children.pop(member, [])
+    return family[1:]

@@ -1,0 +1,115 @@
+"""Drive and record a checkpoint cycle, and say where the time went.
+
+With neither --pid nor a program it runs a built-in workload, and checks all of its data after
+each restore. Ctrl-C brings the target back to running before ckptscope exits.
+
+Example: ckptscope cycle --size 8GiB --compare --report report.html
+Example: ckptscope cycle --fast --ready-line 'model loaded' -- python serve.py
+"""
+
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ckptscope.analysis.cycles import MODES, Comparison
+from ckptscope.analysis.report import summary
+from ckptscope.checkpoint.accelerator.attach import cuda_processes
+from ckptscope.cli import _arguments
+from ckptscope.cli._output import note, print_json
+from ckptscope.cli._summary import print_summary, write_report
+from ckptscope.errors import UsageError
+from ckptscope.experiments.measure import cycle
+from ckptscope.experiments.measure.driving import Plan
+from ckptscope.experiments.measure.program import Readiness
+from ckptscope.files import check_output
+from ckptscope.interrupts import treat_all_as_ctrl_c
+from ckptscope.text import GIB
+from ckptscope.tracer.capture.reader import CaptureFile
+
+
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    _arguments.add_pid(parser, required=False)
+    _arguments.add_tree(parser)
+    add("--size", type=_arguments.size, help="of the built-in workload's data (default: 1GiB)")
+    how = parser.add_mutually_exclusive_group().add_argument
+    how("--fast", action="store_true", help="accelerate the cycle")
+    how("--compare", action="store_true", help="stock, fast, and fast with a kept buffer, in turn")
+    add(
+        "--repeat",
+        type=_arguments.whole_number(1),
+        metavar="N",
+        help="runs of each mode (default: 3 with --compare, else 1)",
+    )
+    add(
+        "--timeout",
+        type=_arguments.whole_number(0),
+        default=Plan.lock_timeout_ms,
+        metavar="MS",
+        help="for the lock (default: %(default)s)",
+    )
+    add("-o", "--output", type=Path, metavar="CAPTURE", help="keep the capture")
+    add("--report", type=Path, metavar="FILE.html", help="write the HTML report too")
+    _arguments.add_json(parser)
+    add = parser.add_argument_group(
+        "for a program", "By default it is ready 2 s after it starts CUDA."
+    ).add_argument
+    add("--ready-line", metavar="TEXT", help="it is ready once it has printed this")
+    add("--ready-after", type=_arguments.seconds, metavar="SECONDS", help="or after this long")
+    add(
+        "--ready-timeout",
+        type=_arguments.seconds,
+        metavar="SECONDS",
+        help=f"give up waiting (default: {Readiness.timeout_s:g})",
+    )
+    add(
+        "--then",
+        choices=("stop", "wait", "leave"),
+        help="afterwards, stop it (the default), wait for it to exit, or leave it running",
+    )
+    _arguments.add_program(parser)
+
+
+def _check(args: Namespace, command: list[str]) -> None:
+    if sum(map(bool, (args.pid, command, args.size))) > 1:
+        raise UsageError("give only one of --pid, a program, and --size for the built-in workload")
+    if args.tree and not args.pid:
+        raise UsageError("--tree needs --pid; a program's children are always included")
+    for_program = (args.ready_line, args.ready_after, args.ready_timeout, args.then)
+    if not command and any(option is not None for option in for_program):
+        raise UsageError("--then and the --ready options need a program after `--`")
+    if args.report:
+        check_output(args.report)
+        if args.output and args.output.resolve() == args.report.resolve():
+            raise UsageError("the capture and the report need different names")
+    if args.output and args.output.exists() and not args.output.is_file():
+        raise UsageError(f"{args.output} is not a regular file; name one for the capture")
+
+
+def _drive(args: Namespace, command: list[str], output: Path) -> None:
+    modes = MODES if args.compare else ("fast",) if args.fast else ("stock",)
+    plan = Plan(modes, args.repeat or (3 if args.compare else 1), args.timeout)
+    if args.pid:
+        cycle.of_processes(cuda_processes(args.pid, args.tree), plan, output, note)
+    elif command:
+        timeout_s = Readiness.timeout_s if args.ready_timeout is None else args.ready_timeout
+        ready = Readiness(args.ready_line, args.ready_after, timeout_s)
+        cycle.of_program(command, ready, args.then or "stop", plan, output, note)
+    else:
+        cycle.of_workload(args.size or GIB, plan, output, note)
+
+
+def run(args: Namespace) -> None:
+    command = _arguments.program(args, required=False)
+    _check(args, command)
+    treat_all_as_ctrl_c()
+    with tempfile.TemporaryDirectory(prefix="ckptscope-") as scratch:
+        output = args.output or Path(scratch, "cycle.ckpt")
+        _drive(args, command, output)
+        found = Comparison(CaptureFile(output))
+        if args.json:
+            print_json(summary.as_json(found))
+        else:
+            print_summary(found)
+        if args.report:
+            write_report([found], args.report)

@@ -1,0 +1,125 @@
+"""Learn the pipe protocol of a new driver, and compare it with the known one.
+
+Both actions work on a throwaway workload of their own, and touch no other process.
+
+Example: ckptscope protocol check
+"""
+
+import tempfile
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+from ckptscope import text
+from ckptscope.cli._actions import add_actions
+from ckptscope.cli._output import note, print_json, print_table
+from ckptscope.errors import UsageError
+from ckptscope.experiments.protocol import capture, findings
+from ckptscope.experiments.protocol.findings import SECTIONS, Difference, Findings
+from ckptscope.interrupts import treat_all_as_ctrl_c
+
+_TITLES = {
+    "protocol": "Pipe protocol",
+    "calls": "Calls per phase",
+    "structs": "Struct sizes",
+    "staging": "Staging buffer",
+    "copies": "Copy pattern",
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    for action in add_actions(parser, _capture, _check):
+        add = action.add_argument
+        add("--utility", metavar="PATH", help="listen to NVIDIA's cuda-checkpoint, not its C API")
+        add("--baseline", type=Path, metavar="FILE", help="compare with a `capture --json` instead")
+        add("-o", "--output", type=Path, metavar="CAPTURE", help="keep the capture")
+
+
+def run(args: Namespace) -> int | None:
+    if args.output and args.output.exists() and not args.output.is_file():
+        raise UsageError(f"{args.output} is not a regular file; name one for the capture")
+    treat_all_as_ctrl_c()
+    status: int | None = args.action(args)
+    return status
+
+
+def _learn(args: Namespace) -> tuple[Findings, Findings]:
+    baseline = findings.load(args.baseline or findings.BASELINE)
+    with tempfile.TemporaryDirectory(prefix="ckptscope-") as scratch:
+        output = args.output or Path(scratch, "protocol.ckpt")
+        return baseline, capture.capture(output, args.utility, note)
+
+
+def _shown(value: object) -> str:
+    return "not seen" if value is None else str(value)
+
+
+def _print_machines(baseline: Findings, found: Findings) -> None:
+    for label, each in (("Here", found), ("Baseline", baseline)):
+        print(text.printable(f"{label}: driver {_shown(each['driver'])} on {_shown(each['gpu'])}"))
+
+
+def _print_changes(section: str, found: Findings, changes: list[Difference]) -> None:
+    mine = [(c.name, _shown(c.baseline), _shown(c.found)) for c in changes if c.section == section]
+    compared = len({*found["facts"][section], *(name for name, _, _ in mine)})
+    print(f"\n{_TITLES[section]}: {compared} compared, {len(mine) or 'none'} changed.")
+    if mine:
+        print_table(("", "baseline", "here"), mine)
+
+
+def _capture(args: Namespace) -> None:
+    """Drive every verb through NVIDIA's client, and show which bytes carry what.
+
+    Offsets are in bytes, and words are little-endian u32. The C API has no toggle, so without
+    --utility its opcode is found by trying the unused ones.
+
+    Example: ckptscope protocol capture -o protocol.ckpt
+    """
+    baseline, found = _learn(args)
+    if args.json:
+        print_json(found)
+        return
+    changes = findings.differences(baseline, found)
+    was = {c.name: f"was {_shown(c.baseline)}" for c in changes if c.section == "protocol"}
+    facts = found["facts"]["protocol"].items()
+    _print_machines(baseline, found)
+    print()
+    print_table(("", "here", "change"), [(k, _shown(v), was.get(k, "")) for k, v in facts], 3)
+    _print_changes("structs", found, changes)
+
+
+def _conclusion(verdict: capture.Verdict) -> list[str]:
+    said = ["The protocol is not the one that ckptscope speaks, so no fast cycle was tried."]
+    if cycle := verdict.fast_cycle:
+        said = [
+            f"Fast cycle: {'data verified' if cycle.verified else 'THE DATA WAS WRONG'}, "
+            f"{text.size(cycle.accelerated_bytes)} of {text.size(cycle.copied_bytes)} accelerated."
+        ]
+        said += [f"The accelerator stood aside: {cycle.why_not}."] if cycle.why_not else []
+        said += [] if cycle.verified else ["Do not use the accelerator with this driver."]
+    way = "use the pipe" if verdict.use_pipe else "refuse the pipe, and use cuCheckpointProcess*"
+    if verdict.remembered_in:
+        return [*said, f"Verdict: {way}. Remembered in {verdict.remembered_in}."]
+    return [*said, f"Verdict: {way}. This libcuda has no build id, so set CKPTSCOPE_BACKEND."]
+
+
+def _check(args: Namespace) -> int:
+    """Report what differs from the baseline, and decide whether the pipe may be used.
+
+    If the protocol matches, a fast cycle is run and its data checked. The verdict is remembered
+    for this build of libcuda. Exits with 1 if the pipe is refused.
+
+    Example: ckptscope protocol check > report.txt
+    """
+    baseline, found = _learn(args)
+    changes = findings.differences(baseline, found)
+    verdict = capture.judge(found, note)
+    if args.json:
+        described = {key: value for key, value in found.items() if key not in ("version", "facts")}
+        print_json(described | asdict(verdict) | {"changes": [c._asdict() for c in changes]})
+    else:
+        _print_machines(baseline, found)
+        for section in SECTIONS:
+            _print_changes(section, found, changes)
+        print("", *map(text.printable, _conclusion(verdict)), sep="\n")
+    return 0 if verdict.use_pipe else 1

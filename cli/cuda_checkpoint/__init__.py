@@ -1,0 +1,1 @@
+"""The stand-in for NVIDIA's `cuda-checkpoint` utility."""

@@ -1,0 +1,1 @@
+"""Workloads, link ceilings, measured cycles and sweeps."""

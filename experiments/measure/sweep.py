@@ -1,0 +1,137 @@
+"""Cycles of the built-in workload across sizes, modes and core counts, all in one process."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptscope import text
+from ckptscope.analysis.cycles import Comparison
+from ckptscope.analysis.scaling import Sample, Sweep
+from ckptscope.checkpoint.accelerator import preload, prepare
+from ckptscope.checkpoint.accelerator.attach import shim_status
+from ckptscope.checkpoint.accelerator.options import Options
+from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.process import Process
+from ckptscope.errors import Error, UsageError
+from ckptscope.experiments.measure.driving import Plan, Progress, one_cycle
+from ckptscope.experiments.measure.workload import Workload, measure_ceilings
+from ckptscope.tracer import recording
+from ckptscope.tracer.capture.reader import CaptureFile
+
+ONCE_ABOVE = 16 * text.GIB  # for the modes that copy on one thread, at seconds for each GiB
+
+
+class Recipe(NamedTuple):
+    settings: dict[str, str]
+    prepared: bool = False
+    slow: bool = False
+
+
+RECIPES = {
+    "stock": Recipe({"CKPTSCOPE_FAST": "0"}, slow=True),
+    "huge-pages": Recipe({"CKPTSCOPE_COPY": "driver", "CKPTSCOPE_THREADS": "1"}, slow=True),
+    "article": Recipe({"CKPTSCOPE_COPY": "driver"}, prepared=True, slow=True),
+    "fast": Recipe({}),
+    "prepared": Recipe({}, prepared=True),
+    "floor": Recipe({}, prepared=True),
+    "skip-zeros": Recipe({"CKPTSCOPE_SKIP_ZEROS": "1"}),
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    sizes: Sequence[int]
+    modes: Sequence[str]
+    cores: Sequence[int]
+    repeat: int = 3
+
+    def runs(self) -> Iterator[tuple[int, int, str]]:
+        """Modes take turns, so that a slow minute on the host does not fall on one of them."""
+        for size, turn, cores, mode in itertools.product(
+            self.sizes, range(self.repeat), self.cores, self.modes
+        ):
+            once = RECIPES[mode].slow and size > ONCE_ABOVE
+            if not once or (turn, cores) == (0, max(self.cores)):
+                yield size, cores, mode
+
+
+class Cost(NamedTuple):
+    cpu_s: float
+    peak_bytes: int
+    verified: bool | None
+
+
+def _cpu_seconds(pid: int) -> float:
+    found = procfs.stat(pid)
+    return found.cpu_ticks / os.sysconf("SC_CLK_TCK") if found else 0.0
+
+
+def all_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def confine(pid: int, cores: int) -> None:
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    for tid in procfs.numbered(f"/proc/{pid}/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(tid, allowed)
+
+
+def measure(workload: Workload, size: int, mode: str, zero_share: float = 0.0) -> Cost:
+    """One cycle. Its cost includes preparing before it, and the background work after it."""
+    pid, recipe = workload.pid, RECIPES[mode]
+    shim_status(pid, Options().settings() | {"CKPTSCOPE_COPY": ""} | recipe.settings)
+    if mode == "floor":
+        workload.ask("make_worthless")
+    else:
+        workload.refill(zero_share)
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
+    cpu_s, resident = _cpu_seconds(pid), procfs.memory_bytes(pid, "VmRSS")
+    if recipe.prepared:
+        try:
+            prepare.prepare(pid)
+        except Error:  # NVML does not know the process: leave room for its context
+            prepare.prepare(pid, size + text.GIB)
+    one_cycle(Process(pid), Plan.lock_timeout_ms, lambda _: None)
+    for outcome in prepare.await_background(pid).outcomes.values():
+        if outcome.why_not and not recipe.slow:
+            raise Error(
+                f"A {mode} cycle of {text.size(size)} was not accelerated: {outcome.why_not}."
+            )
+    cpu_s, peak = _cpu_seconds(pid) - cpu_s, procfs.memory_bytes(pid, "VmHWM") - resident
+    if mode != "floor" and (wrong := workload.wrong_words()):
+        raise Error(f"Verification failed: {wrong} words were wrong after a {mode} cycle.")
+    return Cost(cpu_s, max(peak, 0), None if mode == "floor" else True)
+
+
+def run(runs: Sequence[tuple[int, int, str]], progress: Progress, zero_share: float = 0.0) -> Sweep:
+    """Each run is a size, a number of cores and a mode."""
+    if max(cores for _, cores, _ in runs) > (available := all_cores()):
+        raise UsageError(f"only {available} cores can be used here")
+    costs, held = [], 0
+    with tempfile.TemporaryDirectory(prefix="ckptscope-") as scratch:
+        output = Path(scratch, "sweep.ckpt")
+        with recording.for_launch(output, []) as recorded:
+            recorded.meta["ceilings"] = measure_ceilings()
+            build = "floor" if any(mode == "floor" for *_, mode in runs) else ""
+            with Workload(preload.environment(recorded.settings, build)) as workload:
+                for index, (size, cores, mode) in enumerate(runs, 1):
+                    progress(
+                        f"Cycle {index} of {len(runs)}: {text.size(size)}, {cores} cores, {mode}"
+                    )
+                    if size != held:
+                        workload.resize(held := size)
+                    confine(workload.pid, cores)
+                    costs.append(measure(workload, size, mode, zero_share))
+        cycles = Comparison(CaptureFile(output)).cycles
+    if len(cycles) != len(runs):
+        raise Error(f"The recording lost cycles. Free some space in {tempfile.gettempdir()}.")
+    samples = [
+        Sample.of(cycle, *run, *cost) for run, cost, cycle in zip(runs, costs, cycles, strict=True)
+    ]
+    return Sweep(recorded.meta, samples)

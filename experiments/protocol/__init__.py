@@ -1,0 +1,1 @@
+"""Learn a driver's pipe protocol, and check it against ours."""

@@ -1,0 +1,1 @@
+"""Read, search, draw, edit and save the image of a checkpointed process."""

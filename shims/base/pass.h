@@ -1,0 +1,27 @@
+/* One pass over a large buffer, shared between threads. One pass runs at a time. */
+#pragma once
+#include "base/copy.h"
+#include "base/sys.h"
+
+enum pass_job {
+    PASS_FAULT, /* fault it in, leaving its content as it is */
+    PASS_SPARE, /* the same, then let the kernel take its pages if it needs them */
+    PASS_CLEAR, /* zero it, and likewise */
+    PASS_READ,  /* map the shared page of zeros wherever a page is absent */
+    PASS_TRIM,  /* drop runs of pages that hold only zeros */
+    PASS_UNMAP,
+};
+
+/* Starts `count` threads on the job and returns. The pass before must be finished. */
+void pass_start(enum pass_job job, char *base, size_t length, struct copier copier, unsigned count);
+
+/* Helps, as one of `threads`, until the job is done and its threads are gone. Returns false if
+ * they make no progress for `patience_ns`: somebody froze them. */
+bool pass_finish(unsigned threads, uint64_t patience_ns);
+
+/* Start and finish, for any job but PASS_CLEAR. */
+void pass_now(enum pass_job job, char *base, size_t length, unsigned threads);
+
+bool pass_busy(void);
+uint64_t pass_duration_ns(void); /* of the last one that was done */
+void pass_forget(void);          /* in a forked child */

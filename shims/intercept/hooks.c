@@ -1,0 +1,136 @@
+/* The way in. The shim interposes only `ioctl`, to notice libcuda: wrapping dlopen would change
+ * whose RUNPATH applies. At libcuda's first ioctl its own import slots are pointed at the hooks
+ * below. The hooks call libc through our imports, never through a saved slot: an unresolved slot
+ * would make the loader overwrite our patch. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "base/settings.h"
+#include "intercept/phase.h"
+#include "intercept/service.h"
+#include "intercept/slots.h"
+#include "record/recorder.h"
+#include "record/stacks.h"
+#include "staging/buffer.h"
+#include "staging/path.h"
+
+/* The first version of dlsym, so that a shim built on a new glibc loads on an old one. */
+#if defined(__x86_64__)
+__asm__(".symver dlsym,dlsym@GLIBC_2.2.5");
+#else
+__asm__(".symver dlsym,dlsym@GLIBC_2.17");
+#endif
+
+enum { NVIDIA_IOCTL_MAGIC = 'F' };
+
+typedef int (*ioctl_function)(int, unsigned long, ...);
+static _Atomic(ioctl_function) next_ioctl; /* the one behind ours */
+static ioctl_function libcudas_ioctl;      /* the one that libcuda would have called */
+static atomic_bool hooking;
+
+static int hook_ioctl(int fd, unsigned long request, void *arg) {
+    return record_ioctl(libcudas_ioctl, fd, request, arg, &CALLER);
+}
+
+static void *hook_mmap(void *addr, size_t length, int prot, int flags, int fd, off_t offset) {
+    uint64_t start_ns = now_ns();
+    unsigned marks = 0;
+    if (flags & MAP_FIXED) staging_note_unmap(addr, length);
+    void *result = in_phase ? staging_mmap(addr, length, prot, flags, fd, offset, &marks)
+                            : mmap(addr, length, prot, flags, fd, offset);
+    record_mmap(start_ns, addr, length, prot, flags, fd, offset, result, marks);
+    return result;
+}
+
+static int hook_munmap(void *addr, size_t length) {
+    uint64_t start_ns = now_ns();
+    unsigned marks = 0;
+    if (!in_phase) staging_note_unmap(addr, length);
+    int result = in_phase ? staging_munmap(addr, length, &marks) : munmap(addr, length);
+    record_munmap(start_ns, addr, length, result, marks);
+    return result;
+}
+
+static void *hook_memmove(void *to, const void *from, size_t length) {
+    return in_phase ? staging_memmove(to, from, length) : memmove(to, from, length);
+}
+
+static void after_fork(void) {
+    hooking = false;
+    service_forget();
+    phase_forget();
+    recorder_after_fork();
+}
+
+static void hook(const struct library *libcuda) {
+    static bool started;
+    if (!started) {
+        /* Without this, a child would take its parent's buffers and threads for its own. */
+        if (pthread_atfork(NULL, NULL, after_fork)) return;
+        started = true;
+        recorder_start();
+    }
+    bool maps = redirect(libcuda, "mmap", hook_mmap),
+         copies = redirect(libcuda, "memcpy", hook_memmove);
+    maps |= redirect(libcuda, "mmap64", hook_mmap);
+    copies |= redirect(libcuda, "memmove", hook_memmove);
+    bool unmaps = redirect(libcuda, "munmap", hook_munmap);
+    /* A phase must not begin unless we will see it end. */
+    bool phases =
+        redirect(libcuda, "write", service_write) && redirect(libcuda, "read", service_read);
+    staging_set_hooked(maps && copies && unmaps && phases);
+    redirect(libcuda, "ioctl", hook_ioctl);
+}
+
+static void hook_once_at_a_time(const struct library *libcuda) {
+    if (atomic_exchange(&hooking, true)) return;
+    int saved = errno;
+    hook(libcuda);
+    hooking = false;
+    errno = saved;
+}
+
+/* Also called from `ioctl`: another library's constructor may start CUDA before ours has run. */
+__attribute__((constructor)) static void set_up(void) {
+    int saved = errno;
+    if (!next_ioctl) {
+        settings_from_environment();
+        next_ioctl = libcudas_ioctl = (ioctl_function)dlsym(RTLD_NEXT, "ioctl");
+    }
+    errno = saved;
+}
+
+EXPORT int ioctl(int fd, unsigned long request, ...) {
+    va_list rest;
+    va_start(rest, request);
+    void *arg = va_arg(rest, void *);
+    va_end(rest);
+    if (!next_ioctl) set_up();
+    if (!next_ioctl) return (int)syscall(SYS_ioctl, fd, request, arg);
+
+    struct library libcuda;
+    /* The search takes the loader's lock, which a frozen thread may hold during a phase. */
+    if (_IOC_TYPE(request) != NVIDIA_IOCTL_MAGIC || in_phase ||
+        !libcuda_at(__builtin_return_address(0), &libcuda))
+        return next_ioctl(fd, request, arg);
+    hook_once_at_a_time(&libcuda);
+    return record_ioctl(libcudas_ioctl, fd, request, arg, &CALLER);
+}
+
+/* The way in for a running process: a debugger loads this library and calls this, once libcuda is
+ * initialised. Returns whether libcuda was found. */
+EXPORT int ckptscope_attach(int fast) {
+    struct library libcuda;
+    if (!libcuda_at(NULL, &libcuda)) return false;
+    /* Loaded this late, we are behind libc: a preloaded `ioctl` must still get libcuda's calls. */
+    ioctl_function first = (ioctl_function)dlsym(RTLD_DEFAULT, "ioctl");
+    if (first) libcudas_ioctl = first;
+    settings.fast = fast;
+    hook_once_at_a_time(&libcuda);
+    return true;
+}

@@ -1,0 +1,20 @@
+/* Leads each of the driver's actions past the participants. Only the service thread calls this. */
+#pragma once
+#include "base/path.h"
+
+/* True on the service thread alone, during a checkpoint or a restore. */
+extern THREAD_LOCAL bool in_phase;
+
+/* Returns false if a participant answered the step, so that the driver must not see it. */
+bool phase_begin(uint32_t action, uint32_t state, const char *command);
+
+/* Takes the driver's reply, and returns the result for the client. */
+uint32_t phase_end(uint32_t result, uint32_t state);
+
+bool phase_splits_toggles(void);
+
+/* NUL-terminated orders and settings, up to an empty one. */
+void phase_apply_message(const char *message, const char *end);
+void phase_put_status(struct text *out);
+
+void phase_forget(void); /* in a forked child */

@@ -1,0 +1,193 @@
+#include "staging/buffer.h"
+
+#include <stdatomic.h>
+
+#include "base/machine.h"
+#include "base/pass.h"
+#include "base/settings.h"
+#include "staging/sparse.h"
+#include "staging/spill.h"
+
+#define PATIENCE_NS (2 * SECOND)
+
+static struct {
+    _Atomic(char *) live_base; /* the buffer that the driver holds */
+    atomic_size_t live_length;
+    bool live_can_be_kept;
+    struct range retired; /* given back by the driver in this phase */
+    struct range kept;    /* all zeros once the pass is done */
+} buffers;
+
+static size_t whole_pages(size_t length) { return round_up(length, page_size()); }
+
+struct range staging_live(void) {
+    return (struct range){buffers.live_base, buffers.live_length};
+}
+size_t staging_kept(void) { return buffers.kept.length; }
+
+void staging_adopt(char *base, size_t length) {
+    backings_forget(); /* in case the last buffer was unmapped behind our back */
+    buffers.live_can_be_kept = false;
+    buffers.live_length = length;
+    buffers.live_base = base;
+}
+
+bool staging_settle(const struct resources *resources) {
+    return pass_finish(resources->threads, PATIENCE_NS);
+}
+
+void staging_drop_kept(const struct resources *resources) {
+    if (!buffers.kept.base || !staging_settle(resources)) return;
+    pass_now(PASS_UNMAP, buffers.kept.base, buffers.kept.length, resources->threads);
+    buffers.kept = (struct range){0};
+}
+
+static char *map_aligned(size_t length) {
+    long mapped = sys(SYS_mmap, NULL, length + HUGE_PAGE, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (failed(mapped)) return NULL;
+    size_t before = -(size_t)mapped % HUGE_PAGE;
+    char *base = (char *)mapped + before;
+    if (before) sys(SYS_munmap, mapped, before);
+    sys(SYS_munmap, base + length, HUGE_PAGE - before);
+    sys(SYS_madvise, base, length, MADV_HUGEPAGE);
+    return base;
+}
+
+/* The kept buffer at a new length, or NULL. It must be part of forks again: it is an image now. */
+static char *reuse_kept(size_t length) {
+    char *base = buffers.kept.base;
+    if (!base || sys(SYS_madvise, base, buffers.kept.length, MADV_DOFORK)) return NULL;
+    if (length < buffers.kept.length) sys(SYS_munmap, base + length, buffers.kept.length - length);
+    if (length > buffers.kept.length) {
+        /* Moved to an aligned address, so that its huge pages stay whole. If the move fails, the
+         * kernel may have unmapped that address already, so it is no longer ours to unmap. */
+        if (!(base = map_aligned(length)) ||
+            failed(sys(SYS_mremap, buffers.kept.base, buffers.kept.length, length,
+                       MREMAP_MAYMOVE | MREMAP_FIXED, base)))
+            return NULL;
+    }
+    buffers.kept = (struct range){0};
+    return base;
+}
+
+static const char *const NO_ROOM = "there is not enough free host memory for the staging buffer";
+static const char *const NO_MAP = "the staging buffer could not be mapped";
+static const char *const FROZEN = "the threads that were releasing the last buffer are frozen";
+
+/* A cgroup limit is met by the OOM killer, not by an error. */
+static bool fits(size_t length) {
+    return length - smaller(length, buffers.kept.length) <= memory_headroom("");
+}
+
+static bool must_spill(size_t length) { return settings.max_ram && length > settings.max_ram; }
+
+static char *kept_or_new(size_t length, const struct resources *resources, bool *reused) {
+    char *base = reuse_kept(length);
+    *reused = base != NULL;
+    staging_drop_kept(resources);
+    return base ? base : map_aligned(length);
+}
+
+/* Returns NULL, or why nothing was mapped. */
+static const char *map_spilling(size_t length, const struct resources *resources, char **base) {
+    size_t in_ram = fits(settings.max_ram) ? spill_ram_share() : 0;
+    if (resources->traced) return "the process is under ptrace, and CRIU cannot save a spill file";
+    if (!(*base = map_aligned(length))) return NO_MAP;
+    staging_adopt(*base, length);
+    const char *why = spill_map(*base + in_ram, length - in_ram);
+    if (why) {
+        sys(SYS_munmap, *base, length);
+        buffers.live_base = *base = NULL;
+    }
+    return why;
+}
+
+struct mapped staging_map(size_t length, const struct resources *resources) {
+    size_t pages = whole_pages(length);
+    struct mapped mapped = {0};
+    if (!staging_settle(resources)) return (struct mapped){.why_not = FROZEN};
+    if (settings.skip_zeros || must_spill(pages)) staging_drop_kept(resources);
+    if (must_spill(pages)) mapped.why_not_spill = map_spilling(pages, resources, &mapped.base);
+    if (!mapped.base) {
+        /* A sparse buffer takes no more than the driver's would, and may well fit. */
+        if (!settings.skip_zeros && !fits(pages)) mapped.why_not = NO_ROOM;
+        else if (!(mapped.base = kept_or_new(pages, resources, &mapped.reused)))
+            mapped.why_not = NO_MAP;
+        if (mapped.why_not) return mapped;
+        staging_adopt(mapped.base, length);
+    }
+    buffers.live_length = length;
+    struct range in_ram = {mapped.base, pages - spill_bytes()};
+    if (settings.skip_zeros) {
+        sparse_begin(in_ram);
+    } else {
+        pass_now(PASS_FAULT, in_ram.base, in_ram.length, resources->threads);
+        buffers.live_can_be_kept = !spill_bytes() && !must_spill(pages);
+    }
+    return mapped;
+}
+
+static unsigned background_threads(const struct resources *resources) {
+    return (resources->threads + 3) / 4;
+}
+
+const char *staging_prepare(size_t length, const struct resources *resources) {
+    size_t pages = whole_pages(length);
+    bool reused;
+    if (buffers.live_base) return "it is checkpointed";
+    if (resources->traced) return "it is under ptrace, and CRIU would save the spare buffer";
+    if (settings.skip_zeros || must_spill(pages)) return "it is set to save memory instead";
+    if (!staging_settle(resources)) return FROZEN;
+    if (pages < length || !fits(pages)) return NO_ROOM;
+    char *base = kept_or_new(pages, resources, &reused);
+    if (!base) return NO_MAP;
+    buffers.kept = (struct range){base, pages};
+    sys(SYS_madvise, base, pages, MADV_DONTFORK);
+    pass_start(PASS_SPARE, base, pages, resources->copier, background_threads(resources));
+    return NULL;
+}
+
+bool staging_retire(const struct resources *resources) {
+    if (buffers.retired.base || !staging_settle(resources)) return false;
+    backings_forget();
+    buffers.retired =
+        (struct range){atomic_exchange(&buffers.live_base, NULL), whole_pages(buffers.live_length)};
+    if (buffers.retired.base)
+        sys(SYS_madvise, buffers.retired.base, buffers.retired.length, MADV_DONTFORK);
+    return buffers.retired.base != NULL;
+}
+
+void staging_end_phase(const struct resources *resources) {
+    struct range range = buffers.retired;
+    if (buffers.live_base) backings_settle(resources);
+    else backings_forget();
+    if (!range.base) return;
+    buffers.retired = (struct range){0};
+    /* CRIU needs the same threads after a phase as before, and would save a spare buffer. */
+    if (resources->traced) {
+        pass_now(PASS_UNMAP, range.base, range.length, resources->threads);
+        return;
+    }
+    /* The driver expects zeros where it does not write, and we cannot see all of its writes. So
+     * a kept buffer is cleared now, beside the running program, on a share of the cores. */
+    bool keep = settings.keep && buffers.live_can_be_kept && !buffers.kept.base &&
+                !sys(SYS_mprotect, range.base, range.length, PROT_READ | PROT_WRITE);
+    if (keep) buffers.kept = range;
+    pass_start(keep ? PASS_CLEAR : PASS_UNMAP, range.base, range.length, resources->copier,
+               background_threads(resources));
+}
+
+void staging_note_unmap(const char *base, size_t length) {
+    char *live = buffers.live_base;
+    if (live && (uintptr_t)base < (uintptr_t)live + buffers.live_length &&
+        (uintptr_t)live < (uintptr_t)base + length)
+        atomic_compare_exchange_strong(&buffers.live_base, &live, NULL);
+}
+
+void staging_forget(void) {
+    buffers.live_base = NULL;
+    buffers.retired = buffers.kept = (struct range){0};
+    pass_forget();
+    backings_forget();
+}

@@ -1,0 +1,58 @@
+import random
+
+from ckptscope.analysis.diff import edits
+from ckptscope.checkpoint.driver.protocol import Action, Op
+from ckptscope.tracer.capture.records import Kind, Record
+from support.records import asked, capture_of, freed, made, replied
+
+
+def restore(*records):
+    return [asked(Op.ACTION, Action.RESTORE), *records, replied(0, 1)]
+
+
+def mapped(length, address=4096):
+    return Record(Kind.MMAP, length=length, ret=address)
+
+
+def test_each_allocation_adds_one_ioctl_to_checkpoint_and_three_to_restore(real, run):
+    found = run("diff", real / "small", real / "8gib", "--json")
+    phases = {phase["phase"]: phase for phase in found["phases"]}
+    assert list(phases) == ["lock", "checkpoint", "restore", "unlock", "running"]
+    assert [name for name, phase in phases.items() if phase["same"]] == ["lock", "unlock"]
+    assert [(edit["a"], edit["b"]) for edit in phases["checkpoint"]["order"]] == [
+        ([], ["UVM_FREE"] * 7)
+    ]
+    assert phases["restore"]["b"]["count"] - phases["restore"]["a"]["count"] == 3 * 7
+    assert not found["same"] and not found["warnings"]
+    assert "UVM_FREE x7" in run("diff", real / "small", real / "8gib")
+    assert run("diff", real / "small", real / "small", "--json")["same"]
+
+
+def test_handles_and_addresses_do_not_count_but_order_sizes_and_failures_do(tmp_path, run):
+    def same(*records):
+        capture_of(tmp_path / "b", restore(*records))
+        return run("diff", tmp_path / "a", tmp_path / "b", "--json")["same"]
+
+    capture_of(tmp_path / "a", restore(made(1, 1, 2, 0x80), mapped(1), mapped(3)))
+    assert same(made(7, 7, 8, 0x80, pid=0, tid=9), mapped(1, 8192), mapped(3))
+    assert not same(mapped(1), made(1, 1, 2, 0x80), mapped(3))
+    assert not same(made(1, 1, 2, 0x80), mapped(2), mapped(2))
+    assert not same(made(1, 1, 2, 0x80, status=0x51), mapped(1), mapped(3))
+
+
+def test_other_gpus_and_extra_phases_are_pointed_out(tmp_path, run):
+    capture_of(tmp_path / "a", restore(freed(1, 1, 1)), gpu="H100")
+    capture_of(tmp_path / "b", restore(freed(1, 1, 1)) + restore(), gpu="H200\x1b[2J")
+    assert "restore:2: only in B" in run("diff", tmp_path / "a", tmp_path / "b")
+    assert "The GPUs differ (H100 and H200\\x1b[2J)" in run.errors
+
+
+def test_the_edits_turn_one_order_into_the_other():
+    pick = random.Random(1)
+    for length in [*range(40), 900, 5000]:
+        a, b = (pick.choices("abcd", k=pick.randint(length // 2, length)) for _ in range(2))
+        result = list(a)
+        for edit in reversed(edits(a, b)):
+            assert edit.a != edit.b
+            result[edit.a_index : edit.a_index + len(edit.a)] = edit.b
+        assert result == b

@@ -1,0 +1,1 @@
+"""The capture file format, and its conversion to and from JSON Lines."""
