@@ -7,6 +7,8 @@ driver's reply. So it needs the same permission as a checkpoint, and is harmless
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ckptscope.checkpoint.driver import direct_status
+from ckptscope.checkpoint.driver.direct_status import DirectStatus
 from ckptscope.checkpoint.driver.pipe import Connection
 from ckptscope.checkpoint.driver.protocol import COMMAND_SIZE, Op, command
 from ckptscope.checkpoint.host import procfs
@@ -49,6 +51,8 @@ class ShimStatus(NamedTuple):
     sweep_ns: int
     last_phase: str | None
     outcomes: dict[str, Outcome]
+    direct: DirectStatus
+    fields: dict[str, str]  # all that the shim said, as it said it
 
 
 def is_loaded(pid: int) -> bool:
@@ -94,6 +98,8 @@ def _parse(answer: bytes) -> ShimStatus:
         sweep_ns=number("sweep_ns"),
         last_phase=values.get("last") or None,
         outcomes={p: outcome(p) for p in ("checkpoint", "restore") if f"{p}.result" in values},
+        direct=direct_status.parse(values),
+        fields=values,
     )
 
 

@@ -5,7 +5,7 @@
 #include "base/sys.h"
 #include "base/text.h"
 
-struct settings settings = {.fast = true};
+struct settings settings = {.fast = true, .pack = true, .guard = true};
 
 static bool parse_switch(void *into, const char *value) {
     *(bool *)into = !strcmp(value, "1");
@@ -43,11 +43,15 @@ static struct setting {
     {"CKPTSCOPE_FAST", parse_switch, &settings.fast, false},
     {"CKPTSCOPE_KEEP", parse_switch, &settings.keep, false},
     {"CKPTSCOPE_SKIP_ZEROS", parse_switch, &settings.skip_zeros, false},
+    {"CKPTSCOPE_DIRECT", parse_switch, &settings.direct, false},
+    {"CKPTSCOPE_PACK", parse_switch, &settings.pack, false},
+    {"CKPTSCOPE_GUARD", parse_switch, &settings.guard, false},
     {"CKPTSCOPE_STACKS", parse_switch, &settings.stacks, false},
     {"CKPTSCOPE_THREADS", parse_number, &settings.threads, false},
     {"CKPTSCOPE_MAX_RAM", parse_max_ram, &settings.max_ram, false},
     {"CKPTSCOPE_COPY", parse_copy, settings.copy, false},
     {"CKPTSCOPE_RECORD", parse_string, settings.record, false},
+    {"CKPTSCOPE_STORE", parse_string, settings.store, false},
     {"CKPTSCOPE_SPILL", parse_string, settings.spill, false},
 };
 

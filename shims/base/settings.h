@@ -6,12 +6,13 @@
 enum { PATH_ROOM = 800, MIN_MAX_RAM = 64 << 20 };
 
 extern struct settings {
-    bool fast, keep, skip_zeros, stacks;
+    bool fast, keep, skip_zeros, stacks, direct, pack, guard;
     uint64_t threads;       /* 0: as many as we may use */
     uint64_t max_ram;       /* what does not fit goes to a file in `spill`; 0: no limit */
     char copy[PATH_ROOM];   /* a copy routine's name; empty: the best that the CPU has */
     char record[PATH_ROOM]; /* the folder to record into; empty: none */
     char spill[PATH_ROOM];
+    char store[PATH_ROOM]; /* the folder that keeps images; empty: they stay in memory */
 } settings;
 
 void settings_from_environment(void);

@@ -1,10 +1,16 @@
 #include "intercept/phase.h"
 
 #include "base/settings.h"
+#include "direct/path.h"
+#include "guard/guard.h"
 #include "staging/path.h"
+#include "store/path.h"
 
 /* From the client's side to the driver's. */
 static const struct participant *const participants[] = {
+    &guard,
+    &store_path,
+    &direct_path,
     &staging_path,
 };
 

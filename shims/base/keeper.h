@@ -1,0 +1,28 @@
+/* A place that keeps the chunks of the direct path while they are off the GPU. */
+#pragma once
+#include "base/chunk.h"
+#include "base/path.h"
+
+/* Only the service thread calls these, unless noted. Chunks of zeros never reach a keeper. A
+ * function that returns text returns NULL, or why it failed. */
+struct keeper {
+    /* Before chunks are written or read. Sets the key that their digests are made with. */
+    const char *(*begin)(bool writing, struct key *key, const struct resources *resources);
+    /* Whether it has the chunk with this digest already, and can be relied on for it. If so, it
+     * fills in the rest. `before` is what it was last given for that address, perhaps absent. */
+    bool (*find)(struct chunk *chunk, const struct chunk *before);
+    /* Sets the place of a chunk that is about to be put. It takes over that of `before`. */
+    const char *(*reserve)(struct chunk *chunk, const struct chunk *before);
+    /* Raw workers call these two, several at once. The buffer is page-aligned and has room for
+     * CHUNK_BYTES. After a restore, the GPU checks every chunk against its digest. */
+    bool (*put)(const struct chunk *chunk, const char *buffer);
+    bool (*get)(const struct chunk *chunk, char *buffer);
+    /* The chunk is no longer needed. */
+    void (*drop)(const struct chunk *chunk);
+    /* After every `begin` that succeeded. If writing was `complete`, success means that all that
+     * was found or put is safe: the GPU's memory is given up next. */
+    const char *(*end)(bool complete);
+    /* May be NULL. The range of this process's memory that holds the chunk, among others, for the
+     * GPU to read in place. `place` must then be the chunk's address. */
+    struct range (*extent)(const struct chunk *chunk);
+};

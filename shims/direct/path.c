@@ -1,0 +1,3 @@
+#include "direct/path.h"
+
+const struct participant direct_path = {0};

@@ -1,0 +1,3 @@
+#include "guard/guard.h"
+
+const struct participant guard = {0};

@@ -1,0 +1,3 @@
+#include "store/path.h"
+
+const struct participant store_path = {0};

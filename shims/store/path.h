@@ -1,0 +1,4 @@
+#pragma once
+#include "base/path.h"
+
+extern const struct participant store_path;
