@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ckptscope.checkpoint.accelerator.options import Options
 from ckptscope.cli import _arguments
+from ckptscope.errors import UsageError
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -12,7 +13,7 @@ def configure(parser: ArgumentParser) -> None:
     add(
         "--keep",
         action="store_true",
-        help="keep the staging buffer after a restore, which makes the next checkpoint faster",
+        help="keep the host's copy after a restore, which makes the next checkpoint faster",
     )
     add(
         "--threads",
@@ -28,7 +29,14 @@ def configure(parser: ArgumentParser) -> None:
         help="what exceeds --max-ram goes to a private file here",
     )
     add("--max-ram", type=_arguments.size, metavar="SIZE", help="the most that an image may take")
+    add("--store", type=Path, metavar="DIR", help="images go to a store here, and not to RAM")
 
 
-def options(args: Namespace) -> Options:
-    return Options(args.keep, args.threads, args.skip_zeros, args.spill, args.max_ram)
+def options(args: Namespace, direct: bool = False) -> Options:
+    if (args.spill is None) != (args.max_ram is None):
+        raise UsageError("--spill and --max-ram go together")
+    if args.keep and (args.skip_zeros or args.spill):
+        raise UsageError("--keep spends memory that --skip-zeros and --spill are to save")
+    return Options(
+        args.keep, args.threads, args.skip_zeros, args.spill, args.max_ram, args.store, direct
+    )

@@ -28,20 +28,30 @@ def copy_library(folder: Path) -> Path:
     return folder.absolute() / LIBRARY
 
 
-def environment(settings: Mapping[str, str], build: str = "") -> dict[str, str]:
-    """Ours, with the shim in front of any other preloads: it must see who calls `ioctl`."""
+def environment(
+    settings: Mapping[str, str], build: str = "", base: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Return `base`, or our own environment, with the settings and the shim added.
+
+    The shim goes in front of any other preloads, because it must see who calls `ioctl`.
+    """
+    base = os.environ if base is None else base
     shim = str(library(build))
     if " " in shim or ":" in shim:
         raise Error(
             f"LD_PRELOAD cannot name {shim}, which has a space or a colon in it. Install "
             "ckptscope elsewhere, or preload a copy made with `ckptscope shim --copy DIR`."
         )
-    others = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    others = base.get("LD_PRELOAD", "").replace(":", " ").split()
     preloads = [shim, *(other for other in others if os.path.basename(other) != LIBRARY)]
-    return {**os.environ, **settings, "LD_PRELOAD": ":".join(preloads)}
+    return {**base, **settings, "LD_PRELOAD": ":".join(preloads)}
 
 
-def check_program(command: Sequence[str]) -> None:
-    if shutil.which(command[0]) is None:
-        problem = "it is not executable" if os.path.exists(command[0]) else "it was not found"
+def check_program(
+    command: Sequence[str], path: str | None = None, cwd: str | os.PathLike[str] | None = None
+) -> None:
+    """Raise an error unless the program can be run, from folder `cwd` and with that PATH."""
+    program = os.path.join(cwd, command[0]) if cwd and os.sep in command[0] else command[0]
+    if shutil.which(program, path=path) is None:
+        problem = "it is not executable" if os.path.exists(program) else "it was not found"
         raise Error(f"Cannot run {command[0]}: {problem}. Check the name, PATH and permissions.")

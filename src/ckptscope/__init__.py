@@ -3,7 +3,17 @@
 The names in `__all__` are the Python API. Everything in the subpackages is internal.
 """
 
-__all__ = ["Capture", "DriverError", "Error", "Job", "Process", "Refused", "Unreachable", "open"]
+__all__ = [
+    "Capture",
+    "DriverError",
+    "Error",
+    "Job",
+    "Process",
+    "Refused",
+    "Unreachable",
+    "launch",
+    "open",
+]
 
 # Each name is imported on first use, so that a state query starts in milliseconds.
 _HOMES = {
@@ -14,12 +24,14 @@ _HOMES = {
     "Process": "checkpoint.process",
     "Refused": "checkpoint.errors",
     "Unreachable": "checkpoint.errors",
+    "launch": "checkpoint.accelerator.launching",
     "open": "analysis.capture",
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ckptscope.analysis.capture import Capture, open
+    from ckptscope.checkpoint.accelerator.launching import launch
     from ckptscope.checkpoint.errors import DriverError, Refused, Unreachable
     from ckptscope.checkpoint.job import Job
     from ckptscope.checkpoint.process import Process
