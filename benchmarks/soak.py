@@ -27,7 +27,7 @@ def footprint(workload: Workload) -> dict[str, int]:
     attach.shim_status(pid, Options().settings())
     act(pid, *Action)
     prepare.await_background(pid)
-    prepare.release(pid)
+    prepare.drop_buffer(pid)
     time.sleep(0.2)  # for the driver to close its ends of our last connection
     return {
         "threads": len(procfs.numbered(f"/proc/{pid}/task")),

@@ -47,7 +47,8 @@ def _section(name: str, parser: argparse.ArgumentParser, level: int) -> Iterator
         is_verbatim = "Example" in paragraph or "\n  " in paragraph
         yield f"```\n{paragraph}\n```" if is_verbatim else paragraph
     groups = [a for a in parser._actions if isinstance(a, argparse._SubParsersAction)]
-    plain = [a for a in parser._actions if a not in groups and a.dest != "help"]
+    shown = (a for a in parser._actions if a.dest != "help" and a.help != argparse.SUPPRESS)
+    plain = [a for a in shown if a not in groups]
     if plain:
         yield "\n".join(["| Argument | Meaning |", "|---|---|", *map(_argument, plain)])
     for group in groups:

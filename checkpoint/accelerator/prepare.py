@@ -1,8 +1,11 @@
-"""Have the shim fault in a staging buffer before the checkpoint that will need it."""
+"""Have the shim do ahead of a checkpoint what it can do while the program runs."""
 
+import logging
 import time
+from dataclasses import dataclass
 
 from ckptscope.checkpoint.accelerator.attach import find_shim, shim_status
+from ckptscope.checkpoint.accelerator.options import Size, byte_count
 from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import nvml
@@ -10,8 +13,35 @@ from ckptscope.text import MIB, size
 
 _BEYOND_FOOTPRINT = 16 * MIB  # the driver maps about 10 MiB more than NVML reports
 
+_log = logging.getLogger(__name__)
 
-def _status(pid: int) -> control.ShimStatus:
+
+@dataclass(frozen=True)
+class Prepared:
+    """What was made ready for a process's next checkpoint, or given back.
+
+    Attributes:
+        pid: The process.
+        duration_ns: How long that took. The program was running meanwhile.
+        buffer_bytes: The size of the staging buffer that is now faulted in.
+        copied_bytes: The GPU memory of which the direct path now has a copy.
+        moved_bytes: How much had to cross the link for that.
+        released_bytes: The host memory that was given back.
+    """
+
+    pid: int
+    duration_ns: int
+    buffer_bytes: int = 0
+    copied_bytes: int = 0
+    moved_bytes: int = 0
+    released_bytes: int = 0
+
+
+class UnknownSize(Refused):
+    """Nothing says how large the process's staging buffer will be."""
+
+
+def _accelerated(pid: int) -> control.ShimStatus:
     if (status := find_shim(pid)) and status.fast:
         return status
     raise Refused(
@@ -19,36 +49,80 @@ def _status(pid: int) -> control.ShimStatus:
     )
 
 
+def has_direct_path(status: control.ShimStatus) -> bool:
+    """Return whether the direct path would move some of the process's memory."""
+    return status.direct.enabled and not status.direct.why_not and status.direct.tracked_bytes > 0
+
+
 def _expected_image(pid: int, status: control.ShimStatus) -> int:
+    """Return the size of the next staging buffer, or 0 if it is unknown and matters little."""
+    direct_bytes = status.direct.tracked_bytes if has_direct_path(status) else 0
     if footprint := sum(gpu.used_by.get(pid, 0) for gpu in nvml.gpus()):
-        return footprint + _BEYOND_FOOTPRINT
-    if status.staging_bytes:
-        return status.staging_bytes  # the shim will refuse, and say why
-    raise Refused(
+        return max(footprint - direct_bytes, 0) + _BEYOND_FOOTPRINT
+    if status.staging_bytes or direct_bytes:
+        return status.staging_bytes  # with an image there, the shim will refuse and say why
+    raise UnknownSize(
         f"NVML does not say how much GPU memory process {pid} uses, as happens inside some "
-        "containers. Give the amount with --size."
+        "containers. Give the size yourself."
     )
 
 
 def await_background(pid: int) -> control.ShimStatus:
+    """Return the shim's status once it has finished clearing, faulting or unmapping."""
     while (status := shim_status(pid)).busy:
         time.sleep(0.01)
     return status
 
 
+def _refusal(pid: int, what: str, why: str, status: control.ShimStatus) -> Refused:
+    is_suspended = status.staging_bytes or status.direct.away
+    remedy = f"; run `ckptscope resume --pid {pid}` first" if is_suspended else ""
+    return Refused(f"Cannot {what} in process {pid}: {why}. It is as it was{remedy}.")
+
+
 def prepare(pid: int, length: int | None = None) -> int:
-    """Returns the buffer's size once it is ready. The program runs on meanwhile."""
-    status = _status(pid)
-    length = length or _expected_image(pid, status)
+    """Fault in a staging buffer, and return its size once it is ready."""
+    status = _accelerated(pid)
+    if not (length := length or _expected_image(pid, status)):
+        return status.kept_bytes
     if why := shim_status(pid, {"PREPARE": str(length)}).why_not_prepared:
-        remedy = f"; run `ckptscope resume --pid {pid}` first" if status.staging_bytes else ""
-        raise Refused(
-            f"Cannot prepare {size(length)} in process {pid}: {why}. Nothing was changed{remedy}."
-        )
+        raise _refusal(pid, f"prepare {size(length)}", why, status)
     return await_background(pid).kept_bytes
 
 
-def release(pid: int) -> int:
-    """Returns the bytes that were given back."""
-    status = find_shim(pid)
-    return status.kept_bytes - shim_status(pid, {"PREPARE": "0"}).kept_bytes if status else 0
+def _copy_ahead(pid: int) -> tuple[int, int]:
+    """Return the bytes of which there is a copy now, and those that crossed the link."""
+    if not has_direct_path(_accelerated(pid)):
+        return 0, 0
+    status = shim_status(pid, {"COPY_AHEAD": "1"})
+    if why := status.direct.why_not_copied:
+        raise _refusal(pid, "copy ahead", why, status)
+    copied = status.direct.outcomes.get("prepare")
+    return (copied.total_bytes, copied.moved_bytes) if copied else (0, 0)
+
+
+def prepare_checkpoint(pid: int, length: Size | None = None) -> Prepared:
+    """Copy the direct path's memory ahead, and fault in a staging buffer for the rest."""
+    began, wanted = time.monotonic_ns(), None if length is None else byte_count(length)
+    copied, moved = _copy_ahead(pid)
+    buffer = prepare(pid, wanted)
+    _log.info("Process %d has %s copied and %s ready.", pid, size(copied), size(buffer))
+    return Prepared(pid, time.monotonic_ns() - began, buffer, copied, moved)
+
+
+def drop_buffer(pid: int) -> int:
+    """Give back a prepared or kept buffer and the direct path's idle copy. Return their bytes."""
+    if not (before := find_shim(pid)):
+        return 0
+    after = shim_status(pid, {"PREPARE": "0"})
+    return before.kept_bytes + before.direct.host_bytes - after.kept_bytes - after.direct.host_bytes
+
+
+def release_memory(pid: int) -> Prepared:
+    """Undo `prepare_checkpoint`, and give back what was kept from the last cycle."""
+    began = time.monotonic_ns()
+    released = drop_buffer(pid)
+    return Prepared(pid, time.monotonic_ns() - began, released_bytes=released)
+
+
+release = drop_buffer

@@ -6,9 +6,9 @@ On a process that has the shim already, this only replaces its options.
 Example: ckptscope boost --pid 4121 --tree --keep
 """
 
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 
-from ckptscope.checkpoint.accelerator import attach
+from ckptscope.checkpoint.accelerator import attach, boosting
 from ckptscope.cli import _accelerator, _arguments
 from ckptscope.cli._output import note
 
@@ -17,12 +17,10 @@ def configure(parser: ArgumentParser) -> None:
     _arguments.add_pid(parser)
     _arguments.add_tree(parser)
     _accelerator.configure(parser)
+    parser.add_argument("--direct", action="store_true", help=SUPPRESS)  # only to say why not
 
 
 def run(args: Namespace) -> None:
-    options = _accelerator.options(args)
-    pids = attach.cuda_processes(args.pid, args.tree)
-    for pid, settings in [(pid, options.settings(pid)) for pid in pids]:
-        attach.ensure_shim(pid)
-        attach.shim_status(pid, settings)
-        note(f"Process {pid} has the accelerator.")
+    options = _accelerator.options(args, args.direct)
+    for boosted in boosting.boost_each(attach.cuda_processes(args.pid, args.tree), options):
+        note(f"Process {boosted.pid} has the accelerator.")

@@ -1,80 +1,118 @@
 """Say whether a process's last checkpoint or restore was accelerated, and if not, why.
 
+It also shows what the direct path moved and skipped, what the guard knows, and a recording in
+progress. With --tree, --json prints an array.
+
 Example: ckptscope status --pid 4121
 """
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from collections.abc import Iterator
 
-from ckptscope import text
-from ckptscope.checkpoint.accelerator.attach import find_shim
-from ckptscope.checkpoint.driver import control
-from ckptscope.checkpoint.process import Process
+from ckptscope.checkpoint.accelerator import status
+from ckptscope.checkpoint.driver import service
+from ckptscope.checkpoint.driver.direct_status import DirectOutcome
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import print_json
+from ckptscope.text import duration, printable, size
 
 
 def configure(parser: ArgumentParser) -> None:
     _arguments.add_pid(parser)
+    _arguments.add_tree(parser)
     _arguments.add_json(parser)
 
 
-def _why_not(pid: int, shim: control.ShimStatus | None) -> str | None:
-    if shim is None and control.is_loaded(pid):
-        return "the shim is loaded but has not hooked libcuda; it must come first in LD_PRELOAD"
-    if shim is None:
-        return "the shim is not loaded; use `ckptscope run` or `ckptscope boost`"
-    if shim.invalid_setting:
-        return f"{shim.invalid_setting} has an invalid value"
-    last = shim.outcomes.get(shim.last_phase or "")
-    return last.why_not if last else "there has been no checkpoint yet"
-
-
-def _facts(process: Process) -> dict[str, Any]:
-    shim = find_shim(process.pid)
-    outcomes = shim.outcomes if shim else {}
-    last = outcomes.get(shim.last_phase or "") if shim else None
-    return {
-        "pid": process.pid,
-        "state": process.state(),
-        "shim": shim is not None,
-        "enabled": bool(shim and shim.fast),
-        "last_phase": shim and shim.last_phase,
-        "accelerated_bytes": last.accelerated_bytes if last else 0,
-        "why_not": _why_not(process.pid, shim),
-        "kept_bytes": shim.kept_bytes if shim else 0,
-        "huge_pages_disabled": shim and shim.huge_pages_disabled,
-        "phases": {name: outcome._asdict() for name, outcome in outcomes.items()},
-    }
-
-
-def _lines(facts: dict[str, Any]) -> list[str]:
-    lines = [f"Process {facts['pid']} is {facts['state']}."]
-    for name, phase in facts["phases"].items():
-        if phase["why_not"]:
-            lines.append(f"Its last {name} was not accelerated: {phase['why_not']}.")
+def _staging(found: status.Status) -> Iterator[str]:
+    for name, phase in found.phases.items():
+        subject = f"The rest of its last {name}" if found.direct else f"Its last {name}"
+        if phase.why_not:
+            yield f"{subject} was not accelerated: {phase.why_not}."
         else:
-            lines.append(
-                f"Its last {name} was accelerated: {text.size(phase['accelerated_bytes'])} of "
-                f"{text.size(phase['copied_bytes'])}, {phase['threads']} threads, "
-                f"{phase['copy_routine']}{', kept buffer' if phase['reused_buffer'] else ''}."
+            yield (
+                f"{subject} was accelerated: {size(phase.accelerated_bytes)} of "
+                f"{size(phase.copied_bytes)}, {phase.threads} threads, "
+                f"{phase.copy_routine}{', kept buffer' if phase.reused_buffer else ''}."
             )
-        if phase["spilled_bytes"]:
-            lines.append(f"{text.size(phase['spilled_bytes'])} of it went to a spill file.")
-        if phase["why_not_spilled"]:
-            lines.append(f"It was not spilled: {phase['why_not_spilled']}.")
-    if facts["why_not"] not in (None, *(phase["why_not"] for phase in facts["phases"].values())):
-        lines.append(f"Nothing was accelerated: {facts['why_not']}.")
-    if facts["kept_bytes"]:
-        lines.append(f"It keeps a buffer of {text.size(facts['kept_bytes'])}.")
-    if facts["huge_pages_disabled"]:
-        lines.append("It inherited PR_SET_THP_DISABLE, so its buffer is slower to map.")
-    return lines
+        if phase.spilled_bytes:
+            yield f"{size(phase.spilled_bytes)} of it went to a spill file."
+        if phase.why_not_spilled:
+            yield f"It was not spilled: {phase.why_not_spilled}."
+    if found.why_not not in (None, *(phase.why_not for phase in found.phases.values())):
+        yield f"Nothing was accelerated: {found.why_not}."
+    if found.kept_bytes:
+        yield f"It keeps a buffer of {size(found.kept_bytes)}."
+    if found.huge_pages_disabled:
+        yield "It inherited PR_SET_THP_DISABLE, so its buffer is slower to map."
+
+
+def _direct_phase(name: str, phase: DirectOutcome) -> str:
+    if phase.why_not:
+        return f"Its last {name} did not take the direct path: {phase.why_not}."
+    shares = {
+        "zeros": phase.zero_bytes,
+        "unchanged": phase.unchanged_bytes,
+        "packed": phase.packed_bytes,
+    }
+    detail = ", ".join(f"{size(amount)} {word}" for word, amount in shares.items() if amount)
+    return (
+        f"Its last {name} took the direct path for {size(phase.total_bytes)} and moved "
+        f"{size(phase.moved_bytes)} in {duration(phase.duration_ns)}"
+        f"{f': {detail}' if detail else ''}."
+    )
+
+
+def _direct(direct: status.Direct) -> Iterator[str]:
+    if direct.why_not or not direct.enabled:
+        yield f"The direct path stands aside: {direct.why_not or 'it is switched off'}."
+    else:
+        yield f"The direct path can move {size(direct.tracked_bytes)} of its GPU memory."
+    if direct.away_bytes:
+        context = ", and it keeps its context" if direct.parked else ""
+        yield f"{size(direct.away_bytes)} is off the GPU{context}."
+    if direct.host_bytes:
+        yield f"The copy takes {size(direct.host_bytes)} of host memory."
+    if direct.refused_call:
+        yield f"A call failed because of the direct path: {direct.refused_call}."
+    for name, phase in direct.phases.items():
+        yield _direct_phase(name, phase)
+
+
+def _guard(guard: status.Guard) -> Iterator[str]:
+    if guard.ruined:
+        yield "The driver ran out of GPU memory while restoring it, and will not try again."
+    if guard.on and guard.why_not:
+        yield f"The guard stands aside: {guard.why_not}."
+    else:
+        yield f"The guard against restores that cannot fit is {'on' if guard.on else 'off'}."
+    for uuid, needed in guard.needs.items():
+        yield f"A restore needs {'about ' if guard.estimated else ''}{size(needed)} on {uuid}."
+    if short := guard.shortfall:
+        yield (
+            f"Its last restore was turned back: it needed {size(short.needed_bytes)} on "
+            f"{short.uuid}, and {size(short.free_bytes)} was free."
+        )
+
+
+def _lines(found: status.Status) -> Iterator[str]:
+    yield f"Process {found.pid} is {found.state}."
+    if found.busy:
+        yield "The driver is in a phase, so the shim cannot say more until that ends."
+        return
+    if found.direct:
+        yield from _direct(found.direct)
+    yield from _staging(found)
+    if found.store:
+        yield f"Its images go to the store {found.store}."
+    if found.guard:
+        yield from _guard(found.guard)
+    if found.recording:
+        yield f"It is being recorded into {found.recording}."
 
 
 def run(args: Namespace) -> None:
-    facts = _facts(Process(args.pid))
+    found = [status.read(pid) for pid in service.members([args.pid], args.tree)]
     if args.json:
-        print_json(facts)
+        print_json([each.as_json() for each in found] if args.tree else found[0].as_json())
     else:
-        print("\n".join(map(text.printable, _lines(facts))))
+        print("\n\n".join("\n".join(map(printable, _lines(each))) for each in found))

@@ -1,0 +1,30 @@
+"""Give running processes the accelerator."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from ckptscope.checkpoint.accelerator import attach, status
+from ckptscope.checkpoint.accelerator.options import Options
+from ckptscope.errors import UsageError
+
+_log = logging.getLogger(__name__)
+
+
+def boost_each(pids: Sequence[int], options: Options) -> Iterator[status.Status]:
+    """Boost the processes in turn, after checking the options for all of them."""
+    if options.direct:
+        raise UsageError(
+            "The direct path must see every allocation, so a running process cannot get it. "
+            "Start the program with it."
+        )
+    for pid, settings in [(pid, options.settings(pid)) for pid in pids]:
+        attach.ensure_shim(pid)
+        attach.shim_status(pid, settings)
+        _log.info("Process %d has the accelerator.", pid)
+        yield status.read(pid)
+
+
+def boost(pid: int, options: Options) -> status.Status:
+    """Load the shim into the process if it has none, replace its options, and return its status."""
+    (boosted,) = boost_each([pid], options)
+    return boosted
