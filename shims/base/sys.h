@@ -68,6 +68,30 @@ static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
 
+/* Private memory without malloc, whose lock a frozen thread may hold. NULL if there is none. */
+static inline void *map_zeros(size_t length) {
+    long base = sys(SYS_mmap, NULL, length, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return failed(base) ? NULL : (void *)base;
+}
+
+static inline void unmap(void *base, size_t length) {
+    if (base && length) sys(SYS_munmap, base, length);
+}
+
+/* The same on a huge page's boundary, and in huge pages if the kernel will. Whole pages only. */
+static inline char *map_huge(size_t length) {
+    char *mapped = map_zeros(length + HUGE_PAGE);
+    if (!mapped) return NULL;
+    size_t before = -(uintptr_t)mapped % HUGE_PAGE;
+    unmap(mapped, before);
+    unmap(mapped + before + length, HUGE_PAGE - before);
+    sys(SYS_madvise, mapped + before, length, MADV_HUGEPAGE);
+    return mapped + before;
+}
+
+static inline void nap(uint64_t ns) { sys(SYS_nanosleep, &(struct timespec){.tv_nsec = (long)ns}); }
+
 /* AT_PAGESZ is always there, so this does not set errno. */
 static inline size_t page_size(void) { return getauxval(AT_PAGESZ); }
 

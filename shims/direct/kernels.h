@@ -1,0 +1,14 @@
+/* What the shim and its kernels share. */
+#pragma once
+#include <stdint.h>
+
+enum { SIZED_UP_TILES = 4 }; /* of each chunk, to tell whether packing it would pay */
+
+/* One chunk's line in a survey. The host sets the address and zeros the rest. */
+struct finding {
+    uint64_t address;
+    uint64_t sums[4];
+    uint64_t has_data;
+    uint32_t sampled_bits; /* that the high bytes of the sized-up tiles' samples would take */
+    uint32_t unused[3];
+};
