@@ -19,6 +19,7 @@ _MACHINE = (
     "created",
     "gpu",
     "driver",
+    "libcuda",
     "link",
     "cpu",
     "cores",

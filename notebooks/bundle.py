@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ckptscope.analysis.export.scrub import scrub
 from ckptscope.experiments.protocol import findings
-from ckptscope.experiments.protocol import steps as protocol_steps
+from ckptscope.experiments.protocol.steps import META_KEY, heard, session_of
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.reader import CaptureFile
 
@@ -25,10 +25,10 @@ CAPTURES = {"counter": [], "phases": ["cycle.ckpt"], "protocol": ["protocol.ckpt
 
 def renumbered_session(original, scrubbed):
     """Scrubbing drops the list of steps, and gives the UUIDs in the commands new values."""
-    session = protocol_steps.session_of(original)
-    heard = (protocol_steps.heard(capture, session) for capture in (original, scrubbed))
+    session = session_of(original)
+    sides = (heard(capture, session) for capture in (original, scrubbed))
     new = {}
-    for before, after in zip(*heard, strict=True):
+    for before, after in zip(*sides, strict=True):
         for uuid in (uuid for pair in before.step["pairs"] for uuid in pair):
             at = before.command.message.index(bytes.fromhex(uuid))
             new[uuid] = after.command.message[at : at + 16].hex()
@@ -41,7 +41,7 @@ def bundle_protocol(original, output):
     with tempfile.TemporaryDirectory() as scratch:
         scrub(original, Path(scratch, "scrubbed"))
         scrubbed = CaptureFile(Path(scratch, "scrubbed"))
-        session = {protocol_steps.META_KEY: renumbered_session(original, scrubbed)}
+        session = {META_KEY: renumbered_session(original, scrubbed)}
         with writer.create(output, scrubbed.meta | session) as copy:
             for record in scrubbed.records():
                 copy.add(record)

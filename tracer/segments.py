@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from ckptscope.tracer import host
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.meta import Meta, TracedProcess, checked_meta
 from ckptscope.tracer.capture.records import ROW, CaptureError, Rows, Tag, pack_parts, unpack_parts
@@ -196,6 +197,7 @@ def merge(folders: Sequence[Path], path: Path, meta: Meta, since_ns: int = 0) ->
             "processes": [segment.process for segment in segments],
             "dropped": sum(segment.dropped for segment in segments),
         }
+        meta |= host.libcuda_of(meta["processes"])
         with writer.create(path, meta) as output:
             if segments:
                 _write_calls(segments, offsets, since_ns, output)

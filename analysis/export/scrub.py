@@ -23,7 +23,7 @@ from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import HEAD, Flag, Kind, Record, Tag
 
 _KEPT = (
-    *("tool", "driver", "gpu", "link", "cpu", "cores", "kernel", "huge_pages"),
+    *("tool", "driver", "libcuda", "gpu", "link", "cpu", "cores", "kernel", "huge_pages"),
     *("sizes_from", "dropped", "clean", "ceilings"),
 )
 _UUID_TEXT = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from ckptscope import text
 from ckptscope.analysis.breakdown import MOVING, PARTS
 from ckptscope.analysis.cycles import Comparison, Cycle, Mode
+from ckptscope.tracer import host
 from ckptscope.tracer.capture.meta import Meta
 
 PART_NAMES = dict(
@@ -20,7 +21,7 @@ class Table(NamedTuple):
 
 
 def machine(meta: Meta) -> str:
-    facts = [meta.get("gpu", "unknown GPU"), f"driver {meta.get('driver', 'unknown')}"]
+    facts = [meta.get("gpu", "unknown GPU"), host.versions(meta.get("driver"), meta.get("libcuda"))]
     if "link" in meta:
         facts.append(meta["link"])
     if "cores" in meta:
@@ -149,6 +150,7 @@ def as_json(found: Comparison) -> dict[str, Any]:
     return {
         "gpu": found.meta.get("gpu"),
         "driver": found.meta.get("driver"),
+        "libcuda": found.meta.get("libcuda"),
         "dropped": found.meta.get("dropped"),
         "ceilings": ceilings and {f"{key}_bytes_per_s": rate for key, rate in ceilings.items()},
         "modes": {

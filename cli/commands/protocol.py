@@ -1,6 +1,7 @@
 """Learn the pipe protocol of a new driver, and compare it with the known one.
 
-Both actions work on a throwaway workload of their own, and touch no other process.
+`capture` and `check` work on a throwaway workload of their own, and touch no other process.
+`inspect` only reads a file, and needs no GPU.
 
 Example: ckptscope protocol check
 """
@@ -14,9 +15,10 @@ from ckptscope import text
 from ckptscope.cli._actions import add_actions
 from ckptscope.cli._output import note, print_json, print_table
 from ckptscope.errors import UsageError
-from ckptscope.experiments.protocol import capture, findings
+from ckptscope.experiments.protocol import capture, findings, inspection
 from ckptscope.experiments.protocol.findings import SECTIONS, Difference, Findings
 from ckptscope.interrupts import treat_all_as_ctrl_c
+from ckptscope.tracer import host
 
 _TITLES = {
     "protocol": "Pipe protocol",
@@ -25,10 +27,13 @@ _TITLES = {
     "staging": "Staging buffer",
     "copies": "Copy pattern",
 }
+_NEEDS = {"imports": "Imports", "checkpoint_api": "Checkpoint API", "stubs": "Entry stubs"}
 
 
 def configure(parser: ArgumentParser) -> None:
-    for action in add_actions(parser, _capture, _check):
+    *on_a_gpu, inspect = add_actions(parser, _capture, _check, _inspect)
+    inspect.add_argument("libcuda", type=Path, metavar="LIBCUDA", help="a libcuda.so file")
+    for action in on_a_gpu:
         add = action.add_argument
         add("--utility", metavar="PATH", help="listen to NVIDIA's cuda-checkpoint, not its C API")
         add("--baseline", type=Path, metavar="FILE", help="compare with a `capture --json` instead")
@@ -36,14 +41,14 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int | None:
-    if args.output and args.output.exists() and not args.output.is_file():
-        raise UsageError(f"{args.output} is not a regular file; name one for the capture")
-    treat_all_as_ctrl_c()
     status: int | None = args.action(args)
     return status
 
 
 def _learn(args: Namespace) -> tuple[Findings, Findings]:
+    if args.output and args.output.exists() and not args.output.is_file():
+        raise UsageError(f"{args.output} is not a regular file; name one for the capture")
+    treat_all_as_ctrl_c()
     baseline = findings.load(args.baseline or findings.BASELINE)
     with tempfile.TemporaryDirectory(prefix="ckptscope-") as scratch:
         output = args.output or Path(scratch, "protocol.ckpt")
@@ -56,7 +61,8 @@ def _shown(value: object) -> str:
 
 def _print_machines(baseline: Findings, found: Findings) -> None:
     for label, each in (("Here", found), ("Baseline", baseline)):
-        print(text.printable(f"{label}: driver {_shown(each['driver'])} on {_shown(each['gpu'])}"))
+        versions = host.versions(each["driver"], each.get("libcuda"))
+        print(text.printable(f"{label}: {versions} on {_shown(each['gpu'])}"))
 
 
 def _print_changes(section: str, found: Findings, changes: list[Difference]) -> None:
@@ -123,3 +129,30 @@ def _check(args: Namespace) -> int:
             _print_changes(section, found, changes)
         print("", *map(text.printable, _conclusion(verdict)), sep="\n")
     return 0 if verdict.use_pipe else 1
+
+
+def _inspect(args: Namespace) -> None:
+    """Say which of the things that ckptscope leans on a libcuda has, before it is installed.
+
+    The file is read and never run. Exits with 1 only if it is not a whole libcuda.
+
+    Example: ckptscope protocol inspect libcuda.so.590.48.01
+    """
+    found = inspection.inspect(args.libcuda)
+    if args.json:
+        print_json(asdict(found))
+        return
+    source = " (by the file's name)" if found.version_from == "name" else ""
+    print(f"libcuda {found.libcuda or 'of unknown version'}{source}, for {found.machine}")
+    print(f"Build id: {found.build_id or 'none'}")
+    words = {True: "present", False: "MISSING", None: "unknown"}
+    for key, need in found.needs.items():
+        count = f"{list(need.items.values()).count(True)} of {len(need.items)}"
+        print(f"\n{_NEEDS[key]}, for {need.feature}: {words[need.present]} ({count})")
+        for name, present in need.items.items():
+            print(f"  {words[present]}  {name}")
+    print("\nUnknown, since a file cannot tell:", *found.unknown.values(), sep="\n  ")
+    way = "the pipe" if found.known_branch else "the checkpoint API"
+    print(f"\nckptscope will drive it through {way}. Once it is installed, run `protocol check`.")
+    for warning in found.warnings:
+        note(warning)

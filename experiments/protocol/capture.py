@@ -17,10 +17,9 @@ from ckptscope.errors import Error
 from ckptscope.experiments.measure.driving import Plan, Progress, one_cycle
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.experiments.protocol import clients, findings, toggle
-from ckptscope.experiments.protocol import steps as protocol_steps
 from ckptscope.experiments.protocol.findings import Findings
 from ckptscope.experiments.protocol.inference import infer
-from ckptscope.experiments.protocol.steps import Session, Step
+from ckptscope.experiments.protocol.steps import META_KEY, VERSION, Session, Step, heard
 from ckptscope.text import MIB
 from ckptscope.tracer import recording, segments
 from ckptscope.tracer.capture.reader import CaptureFile
@@ -60,7 +59,7 @@ def _describe(pid: int, client: str) -> Session:
         raise Error("This driver has no service thread that we can find. Use `--backend api`.")
     fds = (thread.write_fd, thread.read_fd) if thread else ()
     return {
-        "version": protocol_steps.VERSION,
+        "version": VERSION,
         "client": client,
         "build_id": verdicts.build_id(pid),
         "tid": tid,
@@ -75,7 +74,7 @@ def _probe_toggle(pid: int, session: Session, recorded: recording.Recording) -> 
         return None
     with tempfile.TemporaryDirectory(prefix="ckptscope-") as scratch:
         segments.merge(recorded.folders, so_far := Path(scratch, "so-far.ckpt"), {})
-        steps = protocol_steps.heard(CaptureFile(so_far), session)
+        steps = heard(CaptureFile(so_far), session)
     return toggle.probe(pid, thread, steps, infer(session, steps))
 
 
@@ -108,10 +107,13 @@ def capture(output: Path, utility: str | None, progress: Progress) -> Findings:
         workload.resize(WORKLOAD_BYTES)
         session = _describe(workload.pid, "utility" if utility else "api")
         recorded.meta["about"] = "every checkpoint command, sent to the built-in workload"
-        cast(dict[str, Any], recorded.meta)[protocol_steps.META_KEY] = session
+        cast(dict[str, Any], recorded.meta)[META_KEY] = session
         progress(f"Listening to {utility or 'cuCheckpointProcess*'} drive a throwaway workload")
         for step in _script(with_toggle=bool(utility)):
             session["steps"].append(_taken(step, client, workload.pid))
+        # A reply is recorded only after it was sent, so the last one may still be missing. The
+        # service thread cannot answer another query until it has done that.
+        client(workload.pid, session["steps"][0])
         if not utility:
             session["probed_toggle"] = _probe_toggle(workload.pid, session, recorded)
     return findings.findings(CaptureFile(output))

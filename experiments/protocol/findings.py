@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from ckptscope.errors import Error
 from ckptscope.experiments.protocol import behaviour
@@ -20,6 +20,7 @@ _MAY_BE_UNSEEN = ("opcode.toggle", "pairs.order", "pairs.bytes", "pairs.room")
 class Findings(TypedDict):
     version: int
     driver: str | None
+    libcuda: NotRequired[str]
     gpu: str | None
     build_id: str | None
     client: str
@@ -43,7 +44,7 @@ def findings(capture: CaptureFile) -> Findings:
         behaviour.staging(phases),
         behaviour.copy_pattern(phases),
     )
-    return {
+    found: Findings = {
         "version": VERSION,
         "driver": capture.meta.get("driver"),
         "gpu": capture.meta.get("gpu"),
@@ -51,6 +52,9 @@ def findings(capture: CaptureFile) -> Findings:
         "client": session["client"],
         "facts": dict(zip(SECTIONS, sections, strict=True)),
     }
+    if "libcuda" in capture.meta:
+        found["libcuda"] = capture.meta["libcuda"]
+    return found
 
 
 def load(path: Path = BASELINE) -> Findings:
@@ -59,7 +63,8 @@ def load(path: Path = BASELINE) -> Findings:
         if found["version"] != VERSION:
             raise Error(f"{path} has baseline format {found['version']}. Upgrade ckptscope.")
         values = [value for section in SECTIONS for value in found["facts"][section].values()]
-        if all(isinstance(v, int | str | None) for v in (*values, found["driver"], found["gpu"])):
+        machine = found["driver"], found["gpu"], found.get("libcuda")
+        if all(isinstance(v, int | str | None) for v in (*values, *machine)):
             return found
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass

@@ -77,6 +77,9 @@ def heard(capture: CaptureFile, session: Session) -> list[Heard]:
         times = ((r, r.end_ns if r.kind == Kind.READ else r.start_ns) for r in piped)
         inside = [record for record, at in times if step["start_ns"] <= at <= step["end_ns"]]
         connections = _connections(exchanges(inside))
+        if inside and inside[-1].kind == Kind.READ and inside[-1].ret > 0:
+            # Its reply is not recorded, so the handshake before it would pass for the command.
+            del connections[-1:]
         if step["verb"] == "state":
             query = connections[-1][-1].message if connections else None
         else:  # a client may also ask for the state, before or after

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ckptscope.errors import UsageError
-from ckptscope.files import replacing
+from ckptscope.files import PLOT, replacing
 from ckptscope.text import GIB
 
 INK, FAINT = "#1c2330", "#6b7280"
@@ -91,5 +91,5 @@ def render(made: Figure, kind: str) -> bytes:
 
 
 def save(made: Figure, path: Path) -> None:
-    with replacing(path) as file:
+    with replacing(path, PLOT) as file:
         file.write(render(made, path.suffix[1:].lower()))

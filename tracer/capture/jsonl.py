@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptscope.errors import Error
-from ckptscope.files import check_output
+from ckptscope.files import CAPTURE, check_output
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.jsonl_records import BadRecord, from_record, to_record
 from ckptscope.tracer.capture.lines import read_lines
@@ -99,7 +99,7 @@ class _Reading:
 
 def import_jsonl(source: Path, output: Path) -> Imported:
     """Make a capture of `source`. On any error `output` stays as it was."""
-    check_output(output, source)
+    check_output(output, source, kind=CAPTURE)
     with tempfile.TemporaryFile() as scratch:
         reading = _Reading(Sorter(scratch))
         for number, text in read_lines(source):

@@ -29,7 +29,19 @@ class Ceilings(TypedDict):
     pageable_in: float
 
 
-class CycleNote(TypedDict):
+class Conditions(TypedDict, total=False):
+    """What the processes of a cycle could use of the machine."""
+
+    cores: int
+    huge_pages: bool
+
+
+class _Optional(Conditions, total=False):
+    mode: str  # that was asked for
+    direct: dict[str, dict[str, int | str | None]]  # by phase, as `DirectOutcome` has it
+
+
+class CycleNote(_Optional):
     """What `cycle` knows about a cycle that the calls do not show."""
 
     start_ns: int
@@ -43,7 +55,8 @@ class Meta(TypedDict, total=False):
     tool: str
     created: str
     about: str
-    driver: str
+    driver: str  # the kernel's half
+    libcuda: str  # the half in the process, which may be newer
     gpu: str
     link: str
     cpu: str
@@ -62,10 +75,14 @@ class Meta(TypedDict, total=False):
 
 def _fits(value: object, hint: Any) -> bool:
     if typing.is_typeddict(hint):
-        fields = hint.__annotations__.items()
-        return isinstance(value, dict) and all(k in value and _fits(value[k], h) for k, h in fields)
+        return isinstance(value, dict) and all(
+            _fits(value[key], inner) if key in value else key in hint.__optional_keys__
+            for key, inner in hint.__annotations__.items()
+        )
     if typing.get_origin(hint) is list:
         return isinstance(value, list) and all(_fits(v, hint.__args__[0]) for v in value)
+    if typing.get_origin(hint) is dict:
+        return isinstance(value, dict) and all(_fits(v, hint.__args__[1]) for v in value.values())
     if isinstance(hint, types.UnionType):
         return any(_fits(value, option) for option in hint.__args__)
     if hint in (int, float):

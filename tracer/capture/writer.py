@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ckptscope.files import replacing
+from ckptscope.files import CAPTURE, replacing
 from ckptscope.tracer.capture import frames
 from ckptscope.tracer.capture.records import ROW, Record, Rows, pack_parts
 
@@ -68,7 +68,7 @@ class Writer:
 @contextmanager
 def create(path: Path, meta: Mapping[str, Any]) -> Iterator[Writer]:
     """A new capture, which replaces `path` only once it is whole."""
-    with replacing(path) as file:
+    with replacing(path, CAPTURE) as file:
         writer = Writer(file)
         writer.describe(meta)
         yield writer

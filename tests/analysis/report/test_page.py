@@ -11,13 +11,13 @@ from ckptscope.analysis.report import page as report
 from ckptscope.analysis.report import summary
 from ckptscope.analysis.scaling import Sample, Sweep
 from ckptscope.errors import UsageError
-from ckptscope.experiments.measure.demo import RECORDING
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.jsonl import import_jsonl
 from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import Flag, Kind, Record, Tag
 from support.standin import DATA
 
+RECORDING = DATA / "stalled.ckpt"
 HOSTILE = "<script>alert(1)</script><img src=x>\x1b[2J$\\frac$"
 
 

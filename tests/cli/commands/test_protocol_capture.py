@@ -8,7 +8,9 @@ import pytest
 from ckptscope.checkpoint.driver import protocol, verdicts
 from ckptscope.cli.commands.protocol import _print_changes
 from ckptscope.experiments.protocol import findings
+from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Kind
 from support import standin
 
 CHANGED = [
@@ -125,3 +127,25 @@ def test_facts_that_are_gone_count_among_those_compared(capsys):
     gone = [findings.Difference("calls", name, 1, 0) for name in ("a", "b")]
     _print_changes("calls", {"facts": {"calls": {"c": 1}}}, gone)
     assert "Calls per phase: 3 compared, 2 changed." in capsys.readouterr().out
+
+
+def test_a_reply_that_is_not_recorded_yet_misleads_nobody(tmp_path):
+    """The client has its answer before the shim records it, so a busy machine can lose the last."""
+    real = CaptureFile(standin.ROOT / "notebooks/data/protocol/protocol.ckpt")
+    last = real.meta["protocol"]["steps"][-1]
+    records = [record for record in real.records() if record.start_ns <= last["end_ns"]]
+    while records.pop().kind != Kind.WRITE:
+        pass
+    with writer.create(tmp_path / "c", real.meta) as cut:
+        for record in records:
+            cut.add(record)
+    assert findings.findings(CaptureFile(tmp_path / "c"))["facts"]["protocol"] == known_protocol()
+
+
+def test_libcuda_is_told_from_the_kernel_driver(world, tmp_path):
+    world.set("version", "570.211.01")
+    both = "libcuda 580.142 over kernel driver 570.211.01"
+    assert both in world.ckptscope("protocol", "check").stdout
+    assert both in world.ckptscope("cycle", "--size", "4MiB", "-o", tmp_path / "c").stdout
+    meta = CaptureFile(tmp_path / "c").meta
+    assert (meta["libcuda"], meta["driver"]) == ("580.142", "570.211.01")

@@ -1,0 +1,98 @@
+"""Say which of the things that ckptscope leans on a libcuda has, from its file alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptscope.checkpoint.driver import backends
+from ckptscope.experiments.protocol.library import Library, open_libcuda
+from ckptscope.tracer import host
+
+# What the shim redirects. Of the names in one group, one is enough.
+IMPORTS = ("ioctl", "read", "write", "mmap or mmap64", "munmap", "memcpy or memmove")
+CHECKPOINT_API = tuple(
+    f"cuCheckpointProcess{verb}"
+    for verb in ("GetState", "GetRestoreThreadId", "Lock", "Checkpoint", "Restore", "Unlock")
+)
+# What the direct path replaces in libcuda's table. A test holds this to the shim's own list.
+STUBS = (
+    *("cuMemAlloc_v2", "cuMemFree_v2", "cuMemCreate", "cuMemRelease", "cuMemMap", "cuMemUnmap"),
+    "cuMemSetAccess",
+)
+UNKNOWN = {
+    "pipe_protocol": "Whether it speaks the pipe protocol that ckptscope does",
+    "staging_buffer": "Whether it maps and fills its staging buffer as the accelerator expects",
+    "lock": "Whether its lock lets the service thread call CUDA, as the direct path needs",
+    "kernel_driver": "Which kernel drivers it runs on",
+}
+_ADVICE = {
+    "595": "On this branch, killing a restored process is reported to hang the host "
+    "(NVIDIA/cuda-checkpoint issue 53).",
+}
+
+
+@dataclass(frozen=True)
+class Need:
+    """What one feature needs. Each thing is there (True), missing (False) or unknown (None)."""
+
+    feature: str
+    present: bool | None
+    items: dict[str, bool | None]
+
+    @classmethod
+    def of(cls, feature: str, items: dict[str, bool | None]) -> "Need":
+        found = set(items.values())
+        return cls(feature, False if False in found else None if None in found else True, items)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: str
+    libcuda: str | None
+    version_from: str | None  # "contents" or "name"
+    build_id: str | None
+    machine: str
+    known_branch: bool | None  # whether the pipe is used without a `protocol check`
+    needs: dict[str, Need]
+    unknown: dict[str, str]
+    warnings: list[str]
+
+
+def _stub(library: Library, name: str) -> bool | None:
+    if name not in library.exports:
+        return False
+    return library.stub_slot(name) is not None if library.machine == "EM_X86_64" else None
+
+
+def inspect(path: Path) -> Inspection:
+    """Read the file without running any of it. Raises `Error` unless it is a whole libcuda."""
+    with open_libcuda(path) as library:
+        slots = library.import_slots()
+        needs = {
+            "imports": Need.of(
+                "tracing and the accelerator",
+                {group: not slots.isdisjoint(group.split(" or ")) for group in IMPORTS},
+            ),
+            "checkpoint_api": Need.of(
+                "the api backend", {name: name in library.exports for name in CHECKPOINT_API}
+            ),
+            "stubs": Need.of("the direct path", {name: _stub(library, name) for name in STUBS}),
+        }
+    inside, named = host.version_inside(str(path)), host.version_in_name(str(path))
+    version = inside or named
+    warnings = [
+        f"The file's name says {named}, but it holds {inside}."
+        if named and named != version
+        else "",
+        _ADVICE.get((version or "").partition(".")[0], ""),
+    ]
+    return Inspection(
+        path=str(path),
+        libcuda=version,
+        version_from="contents" if inside else "name" if named else None,
+        build_id=library.build_id,
+        machine=library.machine.removeprefix("EM_").lower(),
+        known_branch=backends.is_known(version) if version else None,
+        needs=needs,
+        unknown=UNKNOWN,
+        warnings=list(filter(None, warnings)),
+    )
