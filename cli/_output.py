@@ -17,18 +17,33 @@ class _Stdout(io.FileIO):
     """Drops what nobody reads, so that a command still writes its files and gives its status."""
 
     stops_command = False
+    is_used = False
+    has_failed = False  # that is reported once, and not again when Python exits
 
     def write(self, data: "ReadableBuffer", /) -> int:
+        _Stdout.is_used = True
+        if self.has_failed:
+            return memoryview(data).nbytes
         try:
             return super().write(data)
         except BrokenPipeError:
             if self.stops_command:
                 raise
             return memoryview(data).nbytes
+        except OSError as error:
+            self.has_failed, error.filename = True, "stdout"
+            raise
+
+
+def has_printed() -> bool:
+    """Return whether the command has put anything on stdout."""
+    sys.stdout.flush()
+    return _Stdout.is_used
 
 
 def prepare_streams() -> None:
     """Either may have been closed before we started, and stdout's reader may leave early."""
+    _Stdout.is_used = False
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -63,6 +78,7 @@ def note(message: str) -> None:
 def print_json(value: object) -> None:
     import json
 
+    _Stdout.is_used = True
     print(json.dumps(value, indent=2, allow_nan=False))
 
 

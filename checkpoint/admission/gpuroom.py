@@ -56,7 +56,8 @@ def check_workspace(clients: Sequence[Client], gpus: Sequence[nvml.Gpu]) -> None
             raise Refused(
                 f"Cannot checkpoint {', '.join(pids)}: GPU {gpu.number} has "
                 f"{size(gpu.free_bytes)} free, and the driver needs room to work in. Nothing was "
-                f"changed. Leave {size(MARGIN)} free; --force risks the process."
+                f"changed. Leave {size(MARGIN)} free.",
+                options=["force"],
             )
 
 
@@ -121,7 +122,8 @@ def shortfall(
                 f"{'an estimated ' if demand.estimated else ''}{size(demand.total)} on GPU "
                 f"{gpu.number} and {size(gpu.free_bytes or 0)} is free"
                 f"{f', with {size(others)} promised to other restores' if others else ''}. "
-                "Nothing was changed. Free some memory, or pass --wait; --force risks the process."
+                "Nothing was changed. Free some memory, or wait for it.",
+                options=["wait", "force"],
             )
     return None
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ckptscope.checkpoint.admission import needs
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import NoRoom
 from ckptscope.checkpoint.host import cgroups, nvml, procfs
 from ckptscope.text import MIB, size
 
@@ -60,10 +60,9 @@ def check(clients: Sequence[Client], gpus: Sequence[nvml.Gpu]) -> None:
         if sum(images[client] for client in members) <= free[limit]:
             continue
         if (need := sum(_with_shim(client, images[client]) for client in members)) > free[limit]:
-            raise Refused(
+            raise NoRoom(
                 f"Cannot checkpoint {', '.join(str(client.pid) for client in members)}: that takes "
                 f"{size(need)} of host memory and {limit} has {size(free[limit])} left. Nothing "
-                "was changed. Free some memory or raise the limit, or start the program with "
-                "`ckptscope run --spill DIR --max-ram SIZE`; "
-                "--force risks the out-of-memory killer."
+                "was changed. Free some memory or raise the limit, or let the accelerator spill.",
+                options=["force"],
             )

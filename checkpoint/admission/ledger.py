@@ -17,13 +17,14 @@ from typing import Any
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
 
+VARIABLE = "CKPTSCOPE_RUNTIME_DIR"
 _VERSION = 2
 _PARENTS = ("/tmp", "/dev/shm")  # not $TMPDIR: every command must find the same folder
 _ORPHAN_S = 10.0  # the driver goes on with the restore of a client that was killed
 
 
 def _folder() -> str | None:
-    for parent in _PARENTS:
+    for parent in filter(None, (os.environ.get(VARIABLE), *_PARENTS)):
         folder = f"{parent}/ckptscope-{os.geteuid()}"
         with suppress(OSError):
             with suppress(FileExistsError):

@@ -26,8 +26,9 @@ def library() -> ctypes.CDLL:
             return cuda
         problem = "this libcuda is older than 570. Upgrade the driver"
     raise NoApi(
-        f"Cannot use NVIDIA's checkpoint API: {problem}, or use --backend pipe once "
-        "`ckptscope protocol check` has passed."
+        f"Cannot use NVIDIA's checkpoint API: {problem}, or use the pipe backend once "
+        "`ckptscope protocol check` has passed.",
+        options=["backend"],
     )
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from ckptscope.checkpoint.driver import backends
+from ckptscope.checkpoint.driver import backends, marks, service
 from ckptscope.checkpoint.driver.pipe import PATIENCE_S, Connection, GiveUp
-from ckptscope.checkpoint.driver.protocol import Action, Op, command, state_name
+from ckptscope.checkpoint.driver.protocol import SHIM_LIBRARY, Action, Op, command, state_name
+from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import DriverError, NoProcess, Overdue, Unreachable
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import UsageError
@@ -37,7 +38,8 @@ class Client:
         self._backend = self._backend or backends.choose(self.pid)
         return self._backend
 
-    def state(self, give_up: GiveUp | None = None) -> str:
+    def state(self, give_up: GiveUp | None = None) -> State:
+        """Return the driver's state, or `failed` if we saw it ruined. This waits behind a step."""
         result, state = self._ask(None, 0, {}, give_up)
         if result:
             raise self.failure(None, result, state)
@@ -83,11 +85,27 @@ class Client:
             self._unlock_later()
             raise Unreachable(f"{error} It will be unlocked as soon as it answers.") from None
 
-    def shim(self) -> ShimStatus | None:
+    def refined(self, state: State, shim: ShimStatus | None) -> State:
+        """Return what the driver's `state` comes to, given what the shim knows."""
+        if shim and state == State.LOCKED and shim.direct.parked:
+            return State.PARKED
+        if shim and state == State.CHECKPOINTED and shim.guard.ruined:
+            return State.FAILED
+        return state
+
+    def mark_ruined(self, is_ruined: bool = True) -> None:
+        """Tell every client. The driver itself goes on calling a ruined process checkpointed."""
+        marks.set_flag(self._reply_pipe(), is_ruined)
+
+    def shim(
+        self, give_up: GiveUp | None = None, orders: Mapping[str, str] | None = None
+    ) -> ShimStatus | None:
         """None also where we may not use the pipe to ask."""
+        if self.backend != "pipe" or SHIM_LIBRARY not in procfs.read(f"/proc/{self.pid}/maps"):
+            return None
         from ckptscope.checkpoint.driver import control
 
-        return control.ask_shim(self.pid) if self.backend == "pipe" else None
+        return control.ask_shim(self.pid, orders, give_up)
 
     def failure(self, action: Action | None, result: int, state: str) -> DriverError:
         from ckptscope.checkpoint.driver import results
@@ -103,6 +121,16 @@ class Client:
 
         deferred_unlock.unlock_later(self)
 
+    def _reply_pipe(self) -> str:
+        thread = service.find_service_thread(self.pid)
+        return f"/proc/{self.pid}/fd/{thread.read_fd}" if thread else ""
+
+    def _named(self, number: int) -> State:
+        state = State(state_name(number))
+        if state == State.CHECKPOINTED and marks.has_flag(self._reply_pipe()):
+            return State.FAILED
+        return state
+
     def _start_time(self) -> int | None:
         found = procfs.stat(self.pid)
         return found.started if found else None
@@ -113,7 +141,7 @@ class Client:
         timeout_ms: int,
         pairs: Mapping[bytes, bytes],
         give_up: GiveUp | None,
-    ) -> tuple[int, str]:
+    ) -> tuple[int, State]:
         self.check_same_process()
         if self.backend == "api":
             from ckptscope.checkpoint.driver import c_api
@@ -122,11 +150,11 @@ class Client:
                 result, state = c_api.state(self.pid, give_up)
             else:
                 result, state = c_api.act(self.pid, action, timeout_ms, pairs, give_up)
-            return result, state_name(state)
+            return result, self._named(state)
         op = Op.GET_STATE if action is None else Op.ACTION
         with Connection(self.pid, give_up, self.patience_s) as connection:
             self.check_same_process()  # from here on the descriptors tie us to it
             result, state, _ = connection.ask(
                 command(op, action or 0, timeout_ms, [*pairs.items()])
             )
-        return result, state_name(state)
+        return result, self._named(state)

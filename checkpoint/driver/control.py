@@ -7,14 +7,15 @@ driver's reply. So it needs the same permission as a checkpoint, and is harmless
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckptscope.checkpoint.driver import direct_status
+from ckptscope.checkpoint.driver import direct_status, guard_status
 from ckptscope.checkpoint.driver.direct_status import DirectStatus
-from ckptscope.checkpoint.driver.pipe import Connection
-from ckptscope.checkpoint.driver.protocol import COMMAND_SIZE, Op, command
+from ckptscope.checkpoint.driver.guard_status import GuardStatus
+from ckptscope.checkpoint.driver.pipe import Connection, GiveUp
+from ckptscope.checkpoint.driver.protocol import COMMAND_SIZE, SHIM_LIBRARY, Op, command
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import Error
 
-LIBRARY = "libckptscope.so"
+LIBRARY = SHIM_LIBRARY
 MAGIC = b"ckptscope1\0"
 OFFSET = 16
 
@@ -52,11 +53,12 @@ class ShimStatus(NamedTuple):
     last_phase: str | None
     outcomes: dict[str, Outcome]
     direct: DirectStatus
+    guard: GuardStatus
     fields: dict[str, str]  # all that the shim said, as it said it
 
 
 def is_loaded(pid: int) -> bool:
-    return any(LIBRARY in mapping.path for mapping in procfs.mappings(pid))
+    return LIBRARY in procfs.read(f"/proc/{pid}/maps")
 
 
 def _parse(answer: bytes) -> ShimStatus:
@@ -99,11 +101,14 @@ def _parse(answer: bytes) -> ShimStatus:
         last_phase=values.get("last") or None,
         outcomes={p: outcome(p) for p in ("checkpoint", "restore") if f"{p}.result" in values},
         direct=direct_status.parse(values),
+        guard=guard_status.parse(values),
         fields=values,
     )
 
 
-def ask_shim(pid: int, settings: Mapping[str, str] | None = None) -> ShimStatus | None:
+def ask_shim(
+    pid: int, settings: Mapping[str, str] | None = None, give_up: GiveUp | None = None
+) -> ShimStatus | None:
     """Change the given CKPTSCOPE_ settings and return the status. None: no shim answered.
 
     `PREPARE` is an order instead: fault in a buffer of that many bytes, or with 0 release it.
@@ -112,7 +117,7 @@ def ask_shim(pid: int, settings: Mapping[str, str] | None = None) -> ShimStatus 
     message = command(Op.GET_STATE)[:OFFSET] + MAGIC + assignments.encode(errors="surrogateescape")
     if len(message) >= COMMAND_SIZE:
         raise Error("The shim's settings are too long for one message. Use a shorter path.")
-    with Connection(pid) as connection:
+    with Connection(pid, give_up) as connection:
         if not is_loaded(pid):
             return None
         _, _, answer = connection.ask(message.ljust(COMMAND_SIZE, b"\0"))

@@ -24,6 +24,13 @@ def alive(pid: int, tid: int | None = None) -> procfs.Stat:
     return now
 
 
+def check_not_dying(pid: int, tid: int) -> None:
+    """Wait a second for a death to show: a process's descriptors close before its threads end."""
+    for _ in range(50):
+        alive(pid, tid)
+        time.sleep(0.02)
+
+
 def check_runs(pid: int, tid: int) -> None:
     """Only this thread matters: CRIU holds all the others."""
     if alive(pid, tid).state == "T":
@@ -52,7 +59,8 @@ def no_permission(pid: int) -> Unreachable:
         why = f"belongs to user {owner}. Run as that user, or"
     return Unreachable(
         f"No permission to open the pipes of process {pid}, which {why} as root with "
-        "CAP_SYS_PTRACE and CAP_DAC_OVERRIDE."
+        "CAP_SYS_PTRACE and CAP_DAC_OVERRIDE.",
+        code="no_permission",
     )
 
 

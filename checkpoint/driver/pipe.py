@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
-from ckptscope.checkpoint.driver import liveness, service
+from ckptscope.checkpoint.driver import liveness, marks, service
 from ckptscope.checkpoint.driver.protocol import CONNECT, REPLY, Op, command
-from ckptscope.checkpoint.errors import Overdue, Unreachable
+from ckptscope.checkpoint.errors import Busy, Overdue, Unreachable
 from ckptscope.checkpoint.host import procfs
 
 GiveUp = Callable[[], bool]
@@ -21,6 +21,29 @@ POLL_S = 0.1
 PATIENCE_S = 10.0  # an exchange takes under a millisecond unless the thread is in a phase
 _BUSY_FACTOR = 30  # a stock checkpoint of the largest GPU takes a few minutes
 _PIPE_BUF = 4096
+
+
+def open_pipe(pid: int, thread: service.ServiceThread, target_fd: int, mode: int) -> int:
+    """Open one of the service thread's pipes, and return our descriptor for it."""
+    path = f"/proc/{pid}/fd/{target_fd}"
+    try:
+        # Checked first: opening a device, or writing to a file, could do harm.
+        if stat.S_ISFIFO(os.stat(path).st_mode):
+            opened = os.open(path, mode | os.O_NONBLOCK)
+            try:  # it may be passed to a child, which has other uses for 0, 1 and 2
+                return fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, 3)
+            finally:
+                os.close(opened)
+    except PermissionError:
+        liveness.alive(pid, thread.tid)
+        raise liveness.no_permission(pid) from None
+    except OSError as error:
+        procfs.raise_if_our_limit(error)
+        liveness.check_not_dying(pid, thread.tid)
+    raise Unreachable(
+        f"Descriptor {target_fd} of process {pid} should be the driver's service pipe "
+        "and is not. The program closed it, or this driver speaks another protocol."
+    )
 
 
 class Connection:
@@ -39,11 +62,7 @@ class Connection:
                 requests = self._open(public, self._thread.write_fd, os.O_WRONLY)
                 replies = self._open(public, self._thread.read_fd, os.O_RDONLY)
                 self._take_turn(requests, patience_s)
-                # Replies carry no addressee, and any private pair will do. So we take one for
-                # each request, also if it was meant for a client that was killed: draining the
-                # pipe could starve NVIDIA's client, which does not take turns with us.
-                self._send(requests, CONNECT)
-                read_fd, write_fd = REPLY.unpack(self._receive(replies, REPLY.size, patience_s))
+                read_fd, write_fd = self._request_pair(requests, replies, patience_s)
                 self._answers = self._open(private, read_fd, os.O_RDONLY)
                 self._commands = self._open(private, write_fd, os.O_WRONLY)
                 self.ask(command(Op.HANDSHAKE), patience_s)
@@ -64,22 +83,26 @@ class Connection:
         return result, state, answer[REPLY.size :]
 
     def _open(self, stack: ExitStack, target_fd: int, mode: int) -> int:
-        path = f"/proc/{self._pid}/fd/{target_fd}"
+        fd = open_pipe(self._pid, self._thread, target_fd, mode)
+        stack.callback(os.close, fd)
+        return fd
+
+    def _request_pair(self, requests: int, replies: int, patience_s: float) -> tuple[int, int]:
+        """Return the target's descriptors for a private pair of pipes.
+
+        Replies carry no addressee, and any pair will do. So we take one for each request, also if
+        it was meant for a client that was killed: draining the pipe could starve NVIDIA's client,
+        which does not take turns with us. A request that we give up on is flagged, and the next
+        client takes it over. Otherwise each query during a long step would leak a pair.
+        """
+        if not (marks.has_flag(requests) and marks.set_flag(requests, False)):
+            self._send(requests, CONNECT)
         try:
-            # Checked first: opening a device, or writing to a file, could do harm.
-            if stat.S_ISFIFO(os.stat(path).st_mode):
-                fd = os.open(path, mode | os.O_NONBLOCK)
-                stack.callback(os.close, fd)
-                return fd
-        except PermissionError:
-            self._alive()
-            raise liveness.no_permission(self._pid) from None
-        except OSError:
-            self._alive()
-        raise Unreachable(
-            f"Descriptor {target_fd} of process {self._pid} should be the driver's service pipe "
-            "and is not. The program closed it, or this driver speaks another protocol."
-        )
+            read_fd, write_fd = REPLY.unpack(self._receive(replies, REPLY.size, patience_s))
+        except Busy:
+            marks.set_flag(requests, True)
+            raise
+        return read_fd, write_fd
 
     def _take_turn(self, fd: int, patience_s: float) -> None:
         for _ in self._tries(patience_s):
@@ -122,16 +145,13 @@ class Connection:
                 time.monotonic() - idle_since > patience_s or waited > patience_s * _BUSY_FACTOR
             ):
                 liveness.check_runs(self._pid, self._thread.tid)
-                raise Unreachable(
+                raise Busy(
                     f"Process {self._pid} did not answer in {waited:.0f} s. Its service thread "
                     "may be frozen, or waiting for a kernel on behalf of another lock. Try again."
                 )
 
     def _hung_up(self) -> Unreachable:
-        # A dying process closes its descriptors before its threads are gone.
-        for _ in range(20):
-            self._alive()
-            time.sleep(0.05)
+        liveness.check_not_dying(self._pid, self._thread.tid)
         return Unreachable(f"Process {self._pid} closed its service pipe. Is it exiting?")
 
     def _alive(self) -> procfs.Stat:

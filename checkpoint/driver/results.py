@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from ckptscope.checkpoint.driver.protocol import Action
-from ckptscope.checkpoint.errors import DriverError, Refused
+from ckptscope.checkpoint.errors import DriverError, Refused, Ruined
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
 OUT_OF_MEMORY = 2
 NOT_INITIALIZED = 3
 OPERATING_SYSTEM = 304
 WRONG_STATE = 401
+NOT_READY = 600
 
 
 class Meaning(NamedTuple):
@@ -19,7 +20,7 @@ class Meaning(NamedTuple):
     remedy: str
 
 
-_DOCTOR = "Run `ckptscope doctor --pid {pid}`"
+_DOCTOR = "Have the doctor examine it"
 _SHARED = "managed memory, or GPU memory shared with another process"
 MEANINGS = {
     1: Meaning(
@@ -56,7 +57,7 @@ MEANINGS = {
         "INVALID_DEVICE",
         "invalid device ordinal",
         "a GPU that it needs is not here",
-        "Name another with --device-map",
+        "Name another in a device map",
     ),
     OPERATING_SYSTEM: Meaning(
         "OPERATING_SYSTEM",
@@ -70,11 +71,11 @@ MEANINGS = {
         "it must be {needed}",
         "Nothing was changed",
     ),
-    600: Meaning(
+    NOT_READY: Meaning(
         "NOT_READY",
         "device not ready",
         "its kernels did not finish in time",
-        "Give a longer --timeout, and suspend together any processes that wait for each other",
+        "Wait longer, and suspend together any processes that wait for each other",
     ),
     800: Meaning(
         "NOT_PERMITTED",
@@ -109,42 +110,67 @@ _IN_A_RESTORE = {
     ),
 }
 _NEEDED = ("running", "locked", "checkpointed", "locked")  # by action
-_NEXT = {
-    "running": "`ckptscope toggle --pid {pid}` would lock and checkpoint it",
-    "locked": "`ckptscope unlock --pid {pid}` lets it run",
-    "checkpointed": "`ckptscope resume --pid {pid}` lets it run",
-    "failed": "the driver has given up on it, so restart the program",
-    "checkpointing": "wait for that to end",
-    "restoring": "wait for that to end",
+_OPTIONS = {101: ("device_map",), NOT_READY: ("timeout",)}
+_CODES = {WRONG_STATE: "wrong_state", NOT_READY: "timeout", OUT_OF_MEMORY: "no_room"}
+_NEXT = {  # by state: the remedy, and the command for it
+    "running": ("a toggle would lock and checkpoint it", "toggle"),
+    "locked": ("unlock it to let it run", "unlock"),
+    "parked": ("resume it to let it run", "resume"),
+    "checkpointed": ("resume it to let it run", "resume"),
+    "failed": ("the driver has given up on it, so restart the program", None),
+    **dict.fromkeys(
+        ("locking", "checkpointing", "restoring", "busy"), ("wait for that to end", None)
+    ),
 }
+
+
+def _wrong_state(pid: int, state: str, problem: str, remedy: str, command: str | None) -> Refused:
+    code = Ruined.code if state == "failed" else "wrong_state"
+    message = f"{problem}. Nothing was changed; {remedy}."
+    return Refused(message, code=code, command=command, pids=[pid])
 
 
 def not_running(pid: int, doing: str, state: str) -> Refused:
     """`doing` is what needs a running process, such as "replay on"."""
-    remedy = _NEXT.get(state, "try again once it is").format(pid=pid)
-    return Refused(
-        f"Cannot {doing} {pid}: it is {state}, and must be running. Nothing was changed; {remedy}."
-    )
+    problem = f"Cannot {doing} {pid}: it is {state}, and must be running"
+    return _wrong_state(pid, state, problem, *_NEXT.get(state, ("try again once it is", None)))
 
 
 def no_image(pid: int, state: str) -> Refused:
-    step = {"running": "toggle", "locked": "checkpoint"}.get(state)
-    remedy = _NEXT.get(state, "try again once it is checkpointed")
-    if step:
-        remedy = f"checkpoint it first, with `ckptscope {step} --pid {pid}`"
-    return Refused(f"Process {pid} is {state}, so it has no image. Nothing was changed; {remedy}.")
+    remedy = _NEXT.get(state, ("try again once it is checkpointed", None))
+    if step := {"running": "toggle", "locked": "checkpoint", "parked": "checkpoint"}.get(state):
+        remedy = "checkpoint it first", step
+    return _wrong_state(pid, state, f"Process {pid} is {state}, so it has no image", *remedy)
+
+
+def ruined(pid: int) -> Ruined:
+    return Ruined(
+        f"Process {pid} is failed: the driver has given up on it, as it does after a restore that "
+        "ran out of memory. Restart the program.",
+        OPERATING_SYSTEM,
+        "failed",
+    )
 
 
 def explain(pid: int, action: Action | None, result: int, state: str) -> DriverError:
-    """`action` is None for a state query."""
+    """Return the error for a result of the driver's. `action` is None for a state query."""
     if meaning := MEANINGS.get(result):
         label, cause, remedy = f"CUDA_ERROR_{meaning.name}, {result}", meaning.cause, meaning.remedy
     else:
         label, cause, remedy = f"result {result}", "the driver failed in a way new to us", _DOCTOR
     if action is Action.RESTORE:
         cause, remedy = _IN_A_RESTORE.get(result, (cause, remedy))
+    command = "doctor" if remedy.startswith(_DOCTOR) and state != "failed" else None
     if result == WRONG_STATE and state in _NEXT:
-        remedy += f"; {_NEXT[state]}"
+        step, command = _NEXT[state]
+        remedy += f"; {step}"
+    elif state == "failed":
+        remedy = "The driver will not try again, so restart the program"
     verb = "query" if action is None else action.name.lower()
     message = f"Cannot {verb} {pid}: {cause} ({label}). It is {state}. {remedy}."
-    return DriverError(message.format(pid=pid, needed=_NEEDED[action or 0]), result, state)
+    kind = Ruined if state == "failed" else DriverError
+    error = kind(message.format(needed=_NEEDED[action or 0]), result, state)
+    error.options, error.command, error.pids = _OPTIONS.get(result, ()), command, (pid,)
+    if kind is DriverError:
+        error.code = _CODES.get(result, error.code)
+    return error

@@ -39,8 +39,8 @@ def service_thread(pid: int) -> ServiceThread:
     problem = f"Process {pid} ({printable(found.name)}) is not a CUDA process"
     if users := ", ".join(map(str, cuda_descendants(pid))):
         raise NotCuda(
-            f"{problem}. Use one of its children that are: {users}. "
-            "`suspend --tree` and `resume --tree` take them all."
+            f"{problem}. Use one of its children that are: {users}. A job can take the whole tree.",
+            options=["tree"],
         )
     maps = procfs.read(f"/proc/{pid}/maps")
     if "/libnvidia-ml.so" in maps and "/libcuda.so" not in maps:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
 from ckptscope.checkpoint.errors import NoProcess
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
+
+_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Stat(NamedTuple):
@@ -23,12 +26,19 @@ class Mapping(NamedTuple):
     path: str
 
 
+def raise_if_our_limit(error: OSError) -> None:
+    """Our running out of descriptors or memory says nothing about the process that we look at."""
+    if error.errno in _OUR_LIMITS:
+        raise error
+
+
 def read(path: str) -> str:
     """The file's text, or nothing if it is gone or closed to us."""
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
             return file.read()
-    except OSError:
+    except OSError as error:
+        raise_if_our_limit(error)
         return ""
 
 
@@ -69,7 +79,8 @@ def pid_namespace() -> int:
 def numbered(folder: str) -> list[int]:
     try:
         return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
-    except OSError:
+    except OSError as error:
+        raise_if_our_limit(error)
         return []
 
 

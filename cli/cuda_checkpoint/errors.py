@@ -27,9 +27,8 @@ def complain(operation: str, pid: int, error: Exception, usage: str) -> None:
         note(f"Could not find restore thread for process ID {pid}")
     elif not operation or isinstance(error, Refused):
         # The driver was not asked. The cause comes first: CRIU logs only 127 bytes.
-        note(
-            str(error).replace("or pass --wait", "or wait").replace("--force", "CKPTSCOPE_FORCE=1")
-        )
+        can_force = isinstance(error, Refused) and "force" in error.options
+        note(f"{error} CKPTSCOPE_FORCE=1 skips this check." if can_force else str(error))
     else:
         meaning = results.MEANINGS.get(number := _result(error))
         note(f'{opening}: "{meaning.text if meaning else f"error {number}"}"')

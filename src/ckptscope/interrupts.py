@@ -1,9 +1,14 @@
 """Putting off Ctrl-C and its kin until a process is in a state in which we can leave it."""
 
+from __future__ import annotations
+
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -11,8 +16,9 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 class Deferred:
     """Signals that arrive inside the block are noted, and the first is raised again at its end.
 
-    Enclosing blocks hear of a signal at once. Off the main thread this does nothing, since Python
-    runs no handler there.
+    Only signals that would end the program are put off. One that the program ignores, or has its
+    own handler for, is left alone. Enclosing blocks hear of a signal at once. Off the main thread
+    this does nothing, since Python runs no handler there.
     """
 
     def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
@@ -27,16 +33,19 @@ class Deferred:
         if isinstance(outer := self._before.get(number), Deferred):
             outer(number, frame)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Deferred:
         with suppress(ValueError):
             for number in SIGNALS:
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                handler = signal.getsignal(number)
+                is_default = handler in (signal.SIG_DFL, signal.default_int_handler)
+                if is_default or isinstance(handler, Deferred):
                     self._before[number] = signal.signal(number, self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._before.items():
-            signal.signal(number, handler)
+            if signal.getsignal(number) is self:  # or the program has set its own since
+                signal.signal(number, handler)
         if self.pending is not None and kind is None:  # an error says more than the interrupt
             signal.raise_signal(self.pending)
 

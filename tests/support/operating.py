@@ -10,7 +10,7 @@ from pathlib import Path
 from ckptscope import Process
 from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.protocol import CONNECT, Action, Op
-from support.standin import DATA, ROOT, TARGET, Target, World
+from support.standin import DATA, ROOT, TARGET, Target, World, plain_environment
 
 _BESIDE_PYTHON = str(Path(sys.executable).parent)
 UTILITY = shutil.which(
@@ -51,7 +51,7 @@ class RealGpu(World):
 
     def __init__(self):
         self.started = []
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith("CKPTSCOPE_")}
+        self.env = plain_environment()
 
     def tenant(self, *arguments, under=(sys.executable, "-m", "ckptscope", "run", "--")):
         program = ROOT / "tests" / "gpu" / "tenant.py"

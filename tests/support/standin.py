@@ -34,6 +34,12 @@ def build(folder, *extra_flags):
     return folder
 
 
+def plain_environment():
+    """Ours without the user's settings, but with this test process's own ledger."""
+    settings = {k for k in os.environ if k.startswith("CKPTSCOPE_")} - {"CKPTSCOPE_RUNTIME_DIR"}
+    return {k: v for k, v in os.environ.items() if k not in settings}
+
+
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -76,7 +82,7 @@ class World:
         self.folder = folder
         self.started = []
         self.env = {
-            **{k: v for k, v in os.environ.items() if not k.startswith("CKPTSCOPE_")},
+            **plain_environment(),
             "STANDIN_DIR": str(folder),
             "LD_LIBRARY_PATH": str(libraries),
             "LD_PRELOAD": str(libraries / "kernel.so"),
