@@ -91,6 +91,10 @@ static inline size_t free_on(unsigned gpu) {
     return left;
 }
 
+static inline size_t total_memory(void) {
+    return fault("alone") ? world_number("capacity", 0) : TOTAL_MEMORY;
+}
+
 extern unsigned current_gpu;
 static inline size_t free_memory(void) { return free_on(current_gpu); }
 
