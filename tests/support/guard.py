@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ckptscope.checkpoint.driver import control, guard_status
+from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.driver.devicemap import uuid_bytes
 from ckptscope.checkpoint.driver.pipe import Connection
 from ckptscope.checkpoint.driver.protocol import Action, Op, command, state_name
@@ -15,7 +15,10 @@ cuda = ctypes.CDLL("libcuda.so.1")
 print(os.getpid(), flush=True)
 for line in sys.stdin:
     name, pid = line.split()
-    print(getattr(cuda, "cuCheckpointProcess" + name)(int(pid), bytes(64)), flush=True)
+    call = lambda: getattr(cuda, "cuCheckpointProcess" + name)(int(pid), bytes(64))
+    if (result := call()) == 3 and cuda.cuInit(0) == 0:  # it meant that we are not initialised
+        result = call()
+    print(result, flush=True)
 """
 
 
@@ -42,7 +45,7 @@ def restore(target, *moves):
 
 
 def guard_of(target, orders=None):
-    return guard_status.parse(control.ask_shim(target.pid, orders).fields)
+    return control.ask_shim(target.pid, orders).guard
 
 
 def open_devices(target):
