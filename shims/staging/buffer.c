@@ -32,6 +32,11 @@ void staging_adopt(char *base, size_t length) {
     buffers.live_base = base;
 }
 
+void staging_surrender(void) {
+    backings_forget();
+    buffers.live_can_be_kept = false;
+}
+
 bool staging_settle(const struct resources *resources) {
     return pass_finish(resources->threads, PATIENCE_NS);
 }
