@@ -12,6 +12,14 @@ FORCE = {"FORCE_RESTORE": "1"}
 SURVEY = {"SURVEY_GPUS": "1"}
 
 
+def reserve_spill(image_bytes: int) -> dict[str, str]:
+    """Return the order for a locked process to set aside the disk space for its image.
+
+    The space is held until its checkpoint takes it over, or until it is unlocked.
+    """
+    return {"RESERVE_SPILL": str(image_bytes)}
+
+
 class GpuUse(NamedTuple):
     """The bytes that a process held on one GPU, and the bytes that were free beside them."""
 
@@ -40,6 +48,7 @@ class GuardStatus(NamedTuple):
     refusals: int
     duration_ns: int  # what the guard added to the last checkpoint or restore
     survey: dict[str, GpuUse]  # every GPU that the process can open, if this message ordered it
+    why_not_reserved: str | None  # of a `reserve_spill` in this message
 
 
 def _rows(text: str) -> list[tuple[str, int, int]]:
@@ -77,4 +86,5 @@ def parse(values: Mapping[str, str]) -> GuardStatus:
         refusals=number("refusals"),
         duration_ns=number("ns"),
         survey=uses("survey"),
+        why_not_reserved=text("why_not_reserved") or None,
     )

@@ -5,6 +5,8 @@
 #include "base/sys.h"
 #include "base/text.h"
 
+#define BLANKS " \t\n"
+
 struct settings settings = {.fast = true, .pack = true, .guard = true};
 
 static bool parse_switch(void *into, const char *value) {
@@ -23,6 +25,54 @@ static bool parse_number(void *into, const char *value) {
     return end && !*end;
 }
 
+/* The bytes in a unit, in either case and with blanks around it, or 0 if it is none. */
+static uint64_t scale_of(const char *text) {
+    static const char prefixes[] = "kmgt";
+    char unit[4] = {0};
+    text += strspn(text, BLANKS);
+    size_t length = strcspn(text, BLANKS);
+    if (length >= sizeof unit || text[length + strspn(text + length, BLANKS)]) return 0;
+    for (size_t i = 0; i < length; i++)
+        unit[i] = text[i] >= 'A' && text[i] <= 'Z' ? text[i] - 'A' + 'a' : text[i];
+    if (!*unit || !strcmp(unit, "b")) return 1;
+    const char *prefix = strchr(prefixes, *unit), *ending = unit + 1;
+    bool decimal = !strcmp(ending, "b");
+    if (!prefix || !(decimal || !*ending || !strcmp(ending, "i") || !strcmp(ending, "ib")))
+        return 0;
+    uint64_t scale = 1;
+    for (const char *at = prefixes; at <= prefix; at++) scale *= decimal ? 1000 : 1024;
+    return scale;
+}
+
+bool parse_size(const char *text, uint64_t *bytes) {
+    const unsigned __int128 roomy = (unsigned __int128)1 << 80; /* a unit still fits on top */
+    unsigned __int128 value = 0;
+    int digits = 0, power = 0;
+    text += strspn(text, BLANKS);
+    text += *text == '+';
+    for (bool point = false; *text && strchr(point ? "0123456789_" : "0123456789_.", *text);
+         text++) {
+        point |= *text == '.';
+        if (*text == '.' || *text == '_') continue;
+        if ((value = value * 10 + (unsigned)(*text - '0')) >= roomy) return false;
+        digits++;
+        power -= point;
+    }
+    if (*text == 'e' || *text == 'E') {
+        uint64_t exponent;
+        bool negative = *++text == '-';
+        if (!(text = scan_number(text + (negative || *text == '+'), &exponent)) || exponent > 99)
+            return false;
+        power += negative ? -(int)exponent : (int)exponent;
+    }
+    uint64_t scale = scale_of(text);
+    for (value *= scale; power < 0; power++) value /= 10;
+    for (; power > 0 && value <= INT64_MAX; power--) value *= 10;
+    if (!digits || !scale || value > INT64_MAX) return false;
+    *bytes = (uint64_t)value;
+    return true;
+}
+
 static bool parse_copy(void *into, const char *value) {
     static const char *const names[] = {"", "avx512", "avx2", "portable", "driver"};
     for (size_t i = 0; i < COUNT(names); i++)
@@ -31,7 +81,7 @@ static bool parse_copy(void *into, const char *value) {
 }
 
 static bool parse_max_ram(void *into, const char *value) {
-    return parse_number(into, value) && (!settings.max_ram || settings.max_ram >= MIN_MAX_RAM);
+    return parse_size(value, into) && (!settings.max_ram || settings.max_ram >= MIN_MAX_RAM);
 }
 
 static struct setting {

@@ -17,6 +17,9 @@ extern struct settings {
 
 void settings_from_environment(void);
 
+/* Reads `8GiB`, `8Gi`, `512 M` or `1.5GB` as src/ckptscope/text.py does, but allows 0. */
+bool parse_size(const char *text, uint64_t *bytes);
+
 /* "NAME=value". An unknown name is ignored: the sender may be newer than this shim. */
 void settings_apply(const char *assignment);
 

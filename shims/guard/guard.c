@@ -4,6 +4,7 @@
 #include "direct/path.h"
 #include "guard/needs.h"
 #include "staging/buffer.h"
+#include "staging/spill.h"
 
 __attribute__((weak, visibility("hidden"))) uint64_t direct_away_on(const uint8_t uuid[16]);
 
@@ -11,7 +12,7 @@ __attribute__((weak, visibility("hidden"))) uint64_t direct_away_on(const uint8_
 #define FORCE_LASTS_NS (10 * SECOND)
 
 static struct {
-    uint32_t state_before; /* of the step that is under way */
+    uint32_t state; /* the driver's, as of the start or the end of the latest step */
     /* The last checkpoint. */
     struct checkpoint checkpoint;
     struct needs needs;
@@ -24,7 +25,9 @@ static struct {
     /* Either of them. */
     char why_not[REASON_ROOM];
     uint64_t duration_ns;
-    bool survey_ordered; /* in this control message */
+    /* This control message. */
+    bool survey_ordered;
+    const char *why_not_reserved; /* "" if the space was reserved; NULL if there was no order */
 } self;
 
 static const char *const REFUSED = "refused";
@@ -42,7 +45,7 @@ static void count_away(const struct survey *survey, uint64_t away[static RM_MAX_
 
 static void begin_checkpoint(void) {
     struct checkpoint *checkpoint = &self.checkpoint;
-    *checkpoint = (struct checkpoint){.was_running = self.state_before == STATE_RUNNING};
+    *checkpoint = (struct checkpoint){.was_running = self.state == STATE_RUNNING};
     if (!settings.guard) return;
     survey_gpus(&checkpoint->before, true);
     count_away(&checkpoint->before, checkpoint->away_before);
@@ -83,7 +86,7 @@ static const char *judge_restore(const char *command) {
 
 static void before(struct step *step) {
     uint64_t start_ns = now_ns();
-    self.state_before = step->state;
+    self.state = step->state;
     if (step->action == ACTION_CHECKPOINT && step->state != STATE_CHECKPOINTED) {
         begin_checkpoint();
     } else if (step->action == ACTION_RESTORE && step->state == STATE_CHECKPOINTED) {
@@ -99,7 +102,9 @@ static void before(struct step *step) {
 }
 
 static void after(struct step *step) {
-    bool was_off_gpu = self.state_before == STATE_CHECKPOINTED;
+    bool was_off_gpu = self.state == STATE_CHECKPOINTED;
+    self.state = step->state;
+    if (step->action == ACTION_CHECKPOINT || step->state != STATE_LOCKED) spill_unreserve();
     if (step->state == STATE_RUNNING || step->state == STATE_LOCKED) {
         self.needs.count = 0;
         self.ruined = false;
@@ -110,13 +115,27 @@ static void after(struct step *step) {
     }
 }
 
-static void begin_message(void) { self.survey_ordered = false; }
+static void begin_message(void) {
+    self.survey_ordered = false;
+    self.why_not_reserved = NULL;
+}
+
+/* Only while it is locked: a checkpoint or an unlock must follow, and either ends the claim. */
+static const char *reserve_spill(const char *length) {
+    uint64_t image;
+    if (!parse_size(length, &image)) return "the image's size makes no sense";
+    if (self.state != STATE_LOCKED) return "the process is not locked";
+    const char *why = spill_reserve(image);
+    return why ? why : "";
+}
 
 static bool take_order(const char *item) {
     const char *force = value_of(item, "FORCE_RESTORE"), *survey = value_of(item, "SURVEY_GPUS");
     if (force) self.forced_until_ns = strcmp(force, "1") ? 0 : now_ns() + FORCE_LASTS_NS;
     if (survey) self.survey_ordered = !strcmp(survey, "1");
-    return force || survey;
+    const char *image = value_of(item, "RESERVE_SPILL");
+    if (image) self.why_not_reserved = reserve_spill(image);
+    return force || survey || image;
 }
 
 /* "UUID:FIRST:SECOND,", which checkpoint/driver/guard_status.py reads. */
@@ -150,6 +169,7 @@ static void put_status(struct text *out) {
         put_row(out, self.shortfall.uuid, self.shortfall.needed, self.shortfall.free);
         put_bytes(out, "", 1);
     }
+    if (self.why_not_reserved) put_field(out, "guard.", "why_not_reserved", self.why_not_reserved);
     struct survey survey = {0};
     if (self.survey_ordered) {
         survey_gpus(&survey, true);
@@ -158,7 +178,10 @@ static void put_status(struct text *out) {
     put_field(out, "guard.", "why_not", *survey.failure ? survey.failure : self.why_not);
 }
 
-static void forget(void) { memset(&self, 0, sizeof self); }
+static void forget(void) {
+    spill_unreserve();
+    memset(&self, 0, sizeof self);
+}
 
 const struct participant guard = {
     .before = before,

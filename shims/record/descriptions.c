@@ -8,16 +8,20 @@
 #include "record/rows.h"
 #include "record/stacks.h"
 
-/* Files that have a note already, each in one word: 40 bits of hash, the kind, and the id. */
 enum { ID_BITS = 22, KIND_BITS = 2, HASH_SHIFT = ID_BITS + KIND_BITS };
-static _Atomic uint64_t noted[256];
-static atomic_uint last_id;
-
 enum { MAX_BUILD_ID = 64 };
-static struct module {
+
+struct module {
     char path[PATH_ROOM], id[MAX_BUILD_ID];
     size_t id_length, base, low, high;
-} libcuda;
+};
+
+static struct {
+    /* Files that the segment describes, each in one word: 40 bits of hash, the kind and the id. */
+    _Atomic uint64_t files[256];
+    atomic_uint last_id;   /* of a path */
+    struct module libcuda; /* kept for a forked child, which cannot ask the loader */
+} described;
 
 static enum file_kind kind_of(const char *path, const struct stat *status) {
     const char *name = base_name(path);
@@ -27,7 +31,7 @@ static enum file_kind kind_of(const char *path, const struct stat *status) {
     return !strcmp(name + 6, "ctl") || (name[6] >= '0' && name[6] <= '9') ? FILE_RM : FILE_OTHER;
 }
 
-static __attribute__((noinline)) struct file note_path(int fd, const struct stat *status) {
+static __attribute__((noinline)) struct file describe_path(int fd, const struct stat *status) {
     char link[48], path[PATH_ROOM];
     struct text name = TEXT(link);
     put(&name, "/proc/self/fd/");
@@ -38,7 +42,7 @@ static __attribute__((noinline)) struct file note_path(int fd, const struct stat
     struct file file = {0, kind_of(path, status)};
     struct row *row = segment_append(part_room(length));
     if (row) {
-        row->path = file.path = ++last_id;
+        row->path = file.path = ++described.last_id;
         put_part(parts_of(row), TAG_DATA, path, length);
         commit(row, NOTE_PATH, 0);
     }
@@ -50,11 +54,11 @@ struct file describe_file(int fd) {
     if (fd < 0 || sys(SYS_fstat, fd, &status)) return (struct file){0};
     const uint64_t golden = 0x9e3779b97f4a7c15;
     uint64_t hash = (status.st_dev * golden + status.st_ino) * golden;
-    _Atomic uint64_t *entry = &noted[hash >> 56];
+    _Atomic uint64_t *entry = &described.files[hash >> 56];
     uint64_t known = *entry;
     if (known && known >> HASH_SHIFT == hash >> HASH_SHIFT)
         return (struct file){known & ((1 << ID_BITS) - 1), known >> ID_BITS & 3};
-    struct file file = note_path(fd, &status);
+    struct file file = describe_path(fd, &status);
     if (file.path && file.path < 1 << ID_BITS)
         *entry = hash >> HASH_SHIFT << HASH_SHIFT | (uint64_t)file.kind << ID_BITS | file.path;
     return file;
@@ -97,7 +101,7 @@ static void put_module(const struct module *module) {
     commit(row, NOTE_MODULE, 0);
 }
 
-static int note_module(struct dl_phdr_info *info, size_t size, void *unused) {
+static int describe_module(struct dl_phdr_info *info, size_t size, void *unused) {
     (void)size, (void)unused;
     struct module module = {.base = info->dlpi_addr, .low = SIZE_MAX};
     const char *id = "";
@@ -114,7 +118,7 @@ static int note_module(struct dl_phdr_info *info, size_t size, void *unused) {
     else /* the loader has no name for the program itself */
         sys(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", module.path, sizeof module.path - 1);
     if (!strncmp(base_name(module.path), "libcuda.so", 10)) {
-        libcuda = module;
+        described.libcuda = module;
         stacks_set_code(module.base + module.low, module.base + module.high);
     }
     if (module.high) put_module(&module);
@@ -123,8 +127,8 @@ static int note_module(struct dl_phdr_info *info, size_t size, void *unused) {
 
 void describe_process(void) {
     static char command[16 * KIB];
-    for (size_t i = 0; i < COUNT(noted); i++) noted[i] = 0;
-    last_id = 0;
+    for (size_t i = 0; i < COUNT(described.files); i++) described.files[i] = 0;
+    described.last_id = 0;
     size_t length = read_file("/proc/self/cmdline", command, sizeof command);
     struct row *row = segment_append(part_room(length));
     if (row) {
@@ -133,8 +137,8 @@ void describe_process(void) {
     }
 }
 
-void describe_modules(void) { dl_iterate_phdr(note_module, NULL); }
+void describe_modules(void) { dl_iterate_phdr(describe_module, NULL); }
 
 void describe_libcuda(void) {
-    if (libcuda.high) put_module(&libcuda);
+    if (described.libcuda.high) put_module(&described.libcuda);
 }

@@ -13,9 +13,12 @@ enum { ESCAPE_MAGIC = 'F', ESCAPE_CONTROL = 0x2a, ESCAPE_ALLOC = 0x2b, ESCAPE_XF
 enum { NVOS54_SIZE = 32, NVOS21_SIZE = 32, NVOS64_SIZE = 48, XFER_SIZE = 16 };
 enum { MARGIN = 256, PAGE = 4096, MAX_SPAN = 1 << 20 }; /* the largest known struct is 678 KiB */
 
-static struct size_entry sizes[2048];
-static size_t size_count;
-static bool probe_works;
+/* Set when a recording starts, and only read afterwards. */
+static struct {
+    struct size_entry sizes[2048]; /* the lengths that calls do not state, sorted */
+    size_t size_count;
+    bool probe_works; /* a sandbox's kernel may not tell a bad address as Linux does */
+} lookup;
 
 /* The kernel reads the signal set before it refuses the invalid first argument, which makes this
  * the cheapest call that tells a good address from a bad one. */
@@ -45,7 +48,8 @@ static bool on_our_stack(uintptr_t first, uintptr_t end) {
 
 bool readable(const char *start, uint32_t length) {
     uintptr_t first = (uintptr_t)start, end = first + length;
-    return probe_works && end >= first && (on_our_stack(first, end) || probe_all(first, end));
+    return lookup.probe_works && end >= first &&
+           (on_our_stack(first, end) || probe_all(first, end));
 }
 
 void spans_load_sizes(const char *folder) {
@@ -53,23 +57,24 @@ void spans_load_sizes(const char *folder) {
     struct text path = TEXT(buffer);
     put(&path, folder);
     put(&path, "/" SIZES_FILE);
-    size_count = read_file(buffer, (char *)sizes, sizeof sizes) / sizeof *sizes;
-    probe_works = probe(8) == -EFAULT;
+    lookup.size_count =
+        read_file(buffer, (char *)lookup.sizes, sizeof lookup.sizes) / sizeof *lookup.sizes;
+    lookup.probe_works = probe(8) == -EFAULT;
 }
 
 static bool matches(const struct size_entry *entry, uint32_t kind, uint32_t key) {
-    return entry < sizes + size_count && entry->kind == kind && entry->key == key;
+    return entry < lookup.sizes + lookup.size_count && entry->kind == kind && entry->key == key;
 }
 
 static const struct size_entry *first_entry(uint32_t kind, uint32_t key) {
-    size_t low = 0, high = size_count;
+    size_t low = 0, high = lookup.size_count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        const struct size_entry *entry = &sizes[middle];
+        const struct size_entry *entry = &lookup.sizes[middle];
         if (entry->kind < kind || (entry->kind == kind && entry->key < key)) low = middle + 1;
         else high = middle;
     }
-    return &sizes[low];
+    return &lookup.sizes[low];
 }
 
 static uint64_t field(const char *base, size_t offset, size_t size) {

@@ -6,9 +6,10 @@
 
 enum { CHUNK = 4096, MAX_DEPTH = 256 << 10 };
 
-static uintptr_t code_start, code_end;
+/* Where libcuda lies. A word that points there may be a return address. */
+static struct { uintptr_t start, end; } code;
 
-void stacks_set_code(uintptr_t start, uintptr_t end) { code_start = start, code_end = end; }
+void stacks_set_code(uintptr_t start, uintptr_t end) { code.start = start, code.end = end; }
 
 /* A thread's own variables lie just above its stack, and AT_RANDOM's bytes above the first one. */
 uintptr_t stacks_top(uintptr_t sp) {
@@ -33,7 +34,7 @@ size_t stacks_take(struct stack *stack, struct caller caller) {
         if (sys(SYS_process_vm_readv, thread, &to, 1, &from, 1, 0) != (long)length) break;
         for (size_t i = 0; i < length / sizeof *chunk && count < MAX_STACK_WORDS; i++) {
             uint64_t value = chunk[i], address = at + i * sizeof *chunk;
-            bool is_code = value >= code_start && value < code_end;
+            bool is_code = value >= code.start && value < code.end;
             if (is_code || (value > address && value < top && value % 16 == 0))
                 stack->words[count++] = (struct stack_word){address, value};
         }

@@ -1,5 +1,7 @@
 #include "staging/spill.h"
 
+#include <linux/fiemap.h>
+#include <linux/fs.h>
 #include <linux/futex.h>
 #include <linux/magic.h>
 #include <string.h>
@@ -7,6 +9,7 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "base/machine.h"
 #include "base/settings.h"
 #include "base/sys.h"
 #include "base/workers.h"
@@ -20,13 +23,23 @@ static struct frame {
 } frames[FRAMES];
 
 static struct workers workers;
-static struct {
-    char *base;
-    size_t length, block;
+
+/* A nameless file in the spill folder. */
+struct spill_file {
+    size_t length; /* all of it has disk blocks; 0: there is no file */
     long fd;
     struct stat identity;
+    bool overlay;
+};
+
+static struct {
+    struct spill_file reserved; /* made ahead of a checkpoint, and not mapped yet */
+    struct spill_file file;     /* mapped at `base` */
+    char *base;
+    size_t block;
+    long owner; /* the pid that mapped it */
     bool paging, writing;
-    int current;
+    int current; /* the first block of the window */
     atomic_bool disk_failed;
 } spill;
 
@@ -39,49 +52,93 @@ size_t spill_ram_share(void) {
     return (settings.max_ram - smaller(window, settings.max_ram)) / (2 * MIB) * (2 * MIB);
 }
 
-size_t spill_bytes(void) { return spill.length; }
-
-static const char *reserve(long fd, size_t length) {
-    struct statfs where;
-    struct rlimit limit = {0};
-    if (sys(SYS_fstatfs, fd, &where) || where.f_type == TMPFS_MAGIC ||
-        (uint32_t)where.f_type == RAMFS_MAGIC)
-        return "the spill folder is itself in memory";
-    sys(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &limit);
-    if (length > limit.rlim_cur) return "the spill file would pass the file size limit";
-    /* Looking first keeps a failing attempt from filling the disk under other programs. */
-    if (length / larger((size_t)where.f_bsize, 1) > where.f_bavail ||
-        sys(SYS_fallocate, fd, 0, 0, length) || sys(SYS_fstat, fd, &spill.identity))
-        return "space for the spill file could not be reserved";
-    return NULL;
-}
-
-const char *spill_map(char *base, size_t length) {
-    long fd =
-        sys(SYS_openat, AT_FDCWD, settings.spill, O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
-    if (fd < 0) return "no file could be made in the spill folder";
-    const char *why = reserve(fd, length);
-    if (!why &&
-        failed(sys(SYS_mmap, base, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0)))
-        why = "the spill file could not be mapped";
-    if (why) {
-        sys(SYS_close, fd);
-        return why;
-    }
-    sys(SYS_madvise, base, length, MADV_HUGEPAGE); /* reads 2 MiB at a time, into large folios */
-    spill.base = base;
-    spill.length = length;
-    spill.block = block_bytes();
-    spill.fd = fd;
-    spill.disk_failed = false;
-    return NULL;
-}
+size_t spill_bytes(void) { return spill.file.length; }
 
 /* The program may have closed our descriptor, and opened a file of its own under that number. */
-static bool file_is_ours(void) {
+static bool is_ours(const struct spill_file *file) {
     struct stat now;
-    return spill.length && !sys(SYS_fstat, spill.fd, &now) && now.st_dev == spill.identity.st_dev &&
-           now.st_ino == spill.identity.st_ino;
+    return file->length && !sys(SYS_fstat, file->fd, &now) && now.st_dev == file->identity.st_dev &&
+           now.st_ino == file->identity.st_ino;
+}
+
+/* The file has no name, so it goes with its descriptor and its mapping. */
+static void close_file(struct spill_file *file) {
+    if (is_ours(file)) sys(SYS_close, file->fd);
+    file->length = 0;
+}
+
+/* The flags of the first extent in a range, or -errno. This reaches the file under an overlay. */
+static long extent_flags(long fd, size_t offset, size_t length, uint32_t flags) {
+    _Alignas(struct fiemap) char room[sizeof(struct fiemap) + sizeof(struct fiemap_extent)] = {0};
+    struct fiemap *map = (struct fiemap *)room;
+    map->fm_start = offset, map->fm_length = length;
+    map->fm_flags = flags, map->fm_extent_count = 1;
+    long result = sys(SYS_ioctl, fd, FS_IOC_FIEMAP, map);
+    return result ? result : (long)map->fm_extents->fe_flags;
+}
+
+static const char *set_length(struct spill_file *file, size_t length) {
+    struct statfs where;
+    struct rlimit limit = {0};
+    if (sys(SYS_fstatfs, file->fd, &where) || where.f_type == TMPFS_MAGIC ||
+        (uint32_t)where.f_type == RAMFS_MAGIC)
+        return "the spill folder is itself in memory";
+    file->overlay = where.f_type == OVERLAYFS_SUPER_MAGIC;
+    if (file->overlay && extent_flags(file->fd, 0, 1, 0) < 0)
+        return "the spill folder is an overlay that has no disk blocks, so it may be in memory";
+    sys(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &limit);
+    if (length > limit.rlim_cur) return "the spill file would pass the file size limit";
+    size_t more = length - smaller(length, file->length);
+    /* Looking first keeps a failing attempt from filling the disk under other programs. */
+    if (more / larger((size_t)where.f_bsize, 1) > where.f_bavail ||
+        (more ? sys(SYS_fallocate, file->fd, 0, 0, length)
+              : sys(SYS_ftruncate, file->fd, length)) ||
+        sys(SYS_fstat, file->fd, &file->identity))
+        return "space for the spill file could not be reserved";
+    file->length = length;
+    return NULL;
+}
+
+static const char *reserve(size_t length) {
+    struct spill_file *file = &spill.reserved;
+    if (!is_ours(file)) {
+        *file = (struct spill_file){.fd = sys(SYS_openat, AT_FDCWD, settings.spill,
+                                              O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600)};
+        if (file->fd < 0) return "no file could be made in the spill folder";
+    }
+    const char *why = set_length(file, length);
+    if (why) {
+        sys(SYS_close, file->fd);
+        file->length = 0;
+    }
+    return why;
+}
+
+const char *spill_reserve(size_t image) {
+    spill_unreserve();
+    if (!settings.max_ram || image <= settings.max_ram) return NULL;
+    if (under_ptrace()) return "the process is under ptrace, and CRIU cannot save a spill file";
+    return reserve(image - (settings.max_ram <= memory_headroom("") ? spill_ram_share() : 0));
+}
+
+void spill_unreserve(void) { close_file(&spill.reserved); }
+
+const char *spill_map(char *base, size_t length) {
+    const char *why = reserve(length);
+    if (why) return why;
+    if (failed(sys(SYS_mmap, base, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                   spill.reserved.fd, 0))) {
+        spill_unreserve();
+        return "the spill file could not be mapped";
+    }
+    sys(SYS_madvise, base, length, MADV_HUGEPAGE); /* reads 2 MiB at a time, into large folios */
+    spill.file = spill.reserved;
+    spill.reserved.length = 0;
+    spill.base = base;
+    spill.block = block_bytes();
+    spill.owner = sys(SYS_getpid);
+    spill.disk_failed = false;
+    return NULL;
 }
 
 /* The kernel calls a page clean even if writing it failed, and may then drop it. */
@@ -95,24 +152,32 @@ static void rescue(char *start, size_t length) {
 
 static bool write_out(size_t offset, size_t length) {
     enum { WAIT_WRITE_WAIT = 7 };
-    return !sys(SYS_sync_file_range, spill.fd, offset, length, WAIT_WRITE_WAIT);
+    long fd = spill.file.fd;
+    if (!spill.file.overlay) return !sys(SYS_sync_file_range, fd, offset, length, WAIT_WRITE_WAIT);
+    /* That call does not reach the file under an overlay. This one does, unless the mount is
+     * volatile; the blocks then stay unwritten, and only the whole file can be written out. */
+    if (sys(SYS_msync, spill.base + offset, length, MS_SYNC)) return false;
+    long flags = extent_flags(fd, offset, length, 0);
+    if (flags > 0 && flags & (FIEMAP_EXTENT_UNWRITTEN | FIEMAP_EXTENT_DELALLOC))
+        flags = extent_flags(fd, offset, length, FIEMAP_FLAG_SYNC);
+    return flags >= 0;
 }
 
 static void evict(int block) {
     size_t offset = (size_t)block * spill.block,
-           length = smaller(spill.block, spill.length - offset);
+           length = smaller(spill.block, spill.file.length - offset);
     if (spill.writing && !write_out(offset, length)) spill.disk_failed = true;
     if (spill.disk_failed) { /* this block may be anonymous memory by now: dropping it loses it */
         if (spill.writing) rescue(spill.base + offset, length);
         return;
     }
     sys(SYS_madvise, spill.base + offset, length, MADV_DONTNEED);
-    sys(SYS_fadvise64, spill.fd, offset, length, POSIX_FADV_DONTNEED);
+    sys(SYS_fadvise64, spill.file.fd, offset, length, POSIX_FADV_DONTNEED);
 }
 
 static void load(int block) {
     size_t offset = (size_t)block * spill.block;
-    sys(SYS_madvise, spill.base + offset, smaller(spill.block, spill.length - offset),
+    sys(SYS_madvise, spill.base + offset, smaller(spill.block, spill.file.length - offset),
         spill.writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
 }
 
@@ -149,7 +214,7 @@ static void start_paging(bool writing) {
 }
 
 static void move_window(int first) {
-    int blocks = (int)(round_up(spill.length, spill.block) / spill.block);
+    int blocks = (int)(round_up(spill.file.length, spill.block) / spill.block);
     for (int block = first; block < first + FRAMES; block++)
         ask_for((unsigned)block % FRAMES, block < blocks ? block : NOTHING);
     struct frame *frame = &frames[first % FRAMES];
@@ -161,9 +226,9 @@ static void move_window(int first) {
 static size_t page_in(const struct access *access) {
     const char *address = access->address;
     size_t length = access->length;
-    if (!spill.length) return length;
+    if (!spill.file.length) return length;
     if (address < spill.base) return smaller(length, (size_t)(spill.base - address));
-    if (!spill.paging && !file_is_ours()) return length;
+    if (!spill.paging && !is_ours(&spill.file)) return length;
     if (!spill.paging) start_paging(access->writing);
     size_t offset = (size_t)(address - spill.base);
     if ((int)(offset / spill.block) != spill.current) move_window((int)(offset / spill.block));
@@ -174,14 +239,16 @@ static void end_paging(void) {
     if (!spill.paging) return;
     for (unsigned i = 0; i < FRAMES; i++) ask_for(i, QUIT);
     workers_join(&workers, UINT64_MAX);
-    sys(SYS_fadvise64, spill.fd, 0, 0, POSIX_FADV_DONTNEED);
+    sys(SYS_fadvise64, spill.file.fd, 0, 0, POSIX_FADV_DONTNEED);
     spill.paging = false;
 }
 
-/* The file has no name, so it goes with its descriptor and its mapping. */
 static void forget(void) {
-    if (file_is_ours()) sys(SYS_close, spill.fd);
-    spill.length = 0;
+    /* A forked child has no use for the image, and its mapping would keep the file on the disk. */
+    if (spill.file.length && spill.owner != sys(SYS_getpid) && is_ours(&spill.file))
+        sys(SYS_mmap, spill.base, spill.file.length, PROT_NONE,
+            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    close_file(&spill.file);
     spill.paging = false;
     workers.count = 0;
 }

@@ -9,6 +9,11 @@ extern const struct backing spill_backing;
 /* How much of a buffer may stay in anonymous memory, beside the window. Whole huge pages. */
 size_t spill_ram_share(void);
 
+/* Sets aside the disk space for an image of this length, for the next `spill_map`. Returns NULL,
+ * also if such an image needs no file, or else why it cannot be had. */
+const char *spill_reserve(size_t image);
+void spill_unreserve(void);
+
 /* Maps a new file, with all its blocks reserved, over the range. Returns NULL, or why it could
  * not; the range may then have been unmapped. */
 const char *spill_map(char *base, size_t length);

@@ -9,18 +9,28 @@ _UNITS = {
     "": 1,
     "B": 1,
     **_BINARY,
-    **{f"{prefix}IB": scale for prefix, scale in _BINARY.items()},
+    **{prefix + ending: scale for prefix, scale in _BINARY.items() for ending in ("I", "IB")},
     **{f"{prefix}B": 1000**power for power, prefix in enumerate(_BINARY, 1)},
 }
 
 
-def parse_size(text: str) -> int:
-    """Bytes in `8GiB`, `512 M` or `1.5GB`. A bare prefix is binary; `GB` is 10**9."""
-    spelled = text.strip().upper()
+def _bytes_in(spelled: str) -> int:
+    """Whole numbers only, so that the shim's `parse_size` comes to the same byte."""
     number = spelled.rstrip("KMGTIB")
+    mantissa, mark, exponent = number.rstrip().removeprefix("+").partition("E")
+    whole, _, fraction = mantissa.replace("_", "").partition(".")
+    power = (int(exponent) if mark else 0) - len(fraction)
+    if not (whole + fraction).isdecimal() or "_" in exponent or abs(power) > 99:
+        raise ValueError
+    scaled: int = int(whole + fraction) * _UNITS[spelled[len(number) :]] * 10 ** max(power, 0)
+    return scaled // int(10 ** max(-power, 0))
+
+
+def parse_size(text: str) -> int:
+    """Return the bytes in `8GiB`, `8Gi`, `512 M` or `1.5GB`. Only `GB` and its like are decimal."""
     try:
-        size = int(float(number) * _UNITS[spelled[len(number) :]])
-    except (ValueError, KeyError, OverflowError):
+        size = _bytes_in(text.strip().upper())
+    except (ValueError, KeyError):
         size = 0
     if not 0 < size < 1 << 63:
         raise UsageError(f"{text!r} is not a size. Write one such as 512MiB or 8GiB.")

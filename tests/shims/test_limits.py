@@ -1,0 +1,174 @@
+"""The shim under limits of memory, disk and address space."""
+
+import ctypes
+import mmap
+import os
+import random
+import resource
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.driver import control, guard_status
+from ckptscope.checkpoint.driver.protocol import Action, Op
+from ckptscope.checkpoint.host import procfs
+from ckptscope.errors import UsageError
+from ckptscope.text import parse_size
+from support.guard import guard_of, send, toggle
+from support.standin import MIB, ROOT, TARGET, Target, compile_c
+
+GIB = 1024 * MIB
+SPELLINGS = {
+    "8Gi": 8 * GIB,
+    "512Mi": 512 * MIB,
+    "64MiB": 64 * MIB,
+    " 1.5 gib ": 3 * GIB // 2,
+    "4.35MB": 4_350_000,
+    "129e6": 129_000_000,
+    "1_000": 1000,
+    ".5T": 512 * GIB,
+    "7B": 7,
+    **dict.fromkeys(("", "Gi", "8i", "8GiBB", "-1G", "1.2.3", "nan", "1e", "9999999T", "8 G i"), 0),
+}
+
+
+def start(world, mib, mounts=None, **settings):
+    """A target that has the shim by its variables alone, and mounts of its own if any are given."""
+    env = {f"CKPTSCOPE_{name}": str(value) for name, value in settings.items()}
+    env["LD_PRELOAD"] = f"{preload.library()}:{world.env['LD_PRELOAD']}"
+    if not mounts:
+        return Target(world.popen([*TARGET, mib], env=env))
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{mounts} && exec "$@"', "sh"]
+    popen = world.popen([*inside, *TARGET, mib], env=env, stderr=subprocess.PIPE)
+    try:
+        return Target(popen)
+    except ValueError:
+        trouble = popen.stderr.read()
+        assert trouble.startswith(("unshare:", "mount:")), trouble
+        pytest.skip(f"needs to mount in a user namespace: {trouble}")
+
+
+def spill_files(pid):
+    return [
+        fd
+        for fd in Path(f"/proc/{pid}/fd").iterdir()
+        if os.readlink(fd).endswith("(deleted)") and "/#" in os.readlink(fd) and int(fd.name) > 2
+    ]
+
+
+def test_c_and_python_read_every_size_alike(tmp_path):
+    sources = ("-shared", "-fPIC", f"-I{ROOT / 'shims'}", ROOT / "shims/base/settings.c")
+    shim = ctypes.CDLL(str(compile_c(tmp_path / "settings.so", *sources)))
+
+    def both(text):
+        in_c = ctypes.c_uint64()
+        shim.parse_size(text.encode(), ctypes.byref(in_c))
+        try:
+            return parse_size(text), in_c.value
+        except UsageError:
+            return 0, in_c.value
+
+    for text, size in SPELLINGS.items():
+        assert both(text) == (size, size), text
+    rng, read = random.Random(1), 0
+    numbers = [*"0159._+", "37", "1024", "e3", "E-2"]
+    units = ["", "", " ", *"KmGtBi", "Gi", "MiB", "kb"]
+    for _ in range(5000):
+        text = "".join(rng.choices(numbers, k=rng.randint(1, 4)) + rng.choices(units, k=2))
+        in_python, in_c = both(text)
+        assert in_python == in_c, text
+        read += in_c > 0
+    assert read > 500
+
+
+def test_the_memory_limit_may_have_a_unit(world, disk):
+    status = control.ask_shim(start(world, 1, MAX_RAM="64MiB", SPILL=disk).pid)
+    assert (status.ram_limit, status.invalid_setting) == (64 * MIB, "")
+
+
+def test_spill_space_is_held_from_the_order_to_the_checkpoint_or_the_unlock(world, disk):
+    target = start(world, 80, MAX_RAM="64Mi", SPILL=disk)
+
+    def reserve(mib):
+        return guard_of(target, guard_status.reserve_spill(mib * MIB)).why_not_reserved
+
+    def act(action):
+        assert send(target, Op.ACTION, action)[0] == 0
+
+    assert "not locked" in reserve(90)
+    act(Action.LOCK)
+    assert reserve(60) is None and not spill_files(target.pid)
+    assert "could not be reserved" in reserve(1 << 30) and not spill_files(target.pid)
+    assert reserve(90) is None and spill_files(target.pid)
+    act(Action.UNLOCK)
+    assert not spill_files(target.pid)
+
+    for estimate in (70, 120):
+        act(Action.LOCK)
+        assert reserve(estimate) is None
+        (file,) = spill_files(target.pid)
+        reserved = file.stat()
+        assert reserved.st_blocks * 512 >= (estimate - 64) * MIB
+        act(Action.CHECKPOINT)
+        spilled = control.ask_shim(target.pid).outcomes["checkpoint"].spilled_bytes
+        assert spill_files(target.pid) == [file]
+        assert (file.stat().st_ino, file.stat().st_size) == (reserved.st_ino, spilled)
+        assert toggle(target) == (0, "running") and target.intact()
+
+    resource.prlimit(target.pid, resource.RLIMIT_FSIZE, (MIB, MIB))
+    act(Action.LOCK)
+    assert "file size limit" in reserve(90)
+
+
+def cached_bytes(path):
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as view:
+        pages = ctypes.create_string_buffer(-(-len(view) // mmap.PAGESIZE))
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(view)))
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(view)), pages) == 0
+    return sum(byte & 1 for byte in pages.raw) * mmap.PAGESIZE
+
+
+def overlay(folder, options=""):
+    layers = ",".join(f"{name}dir={folder}/{name}" for name in ("lower", "upper", "work"))
+    return (
+        f"(cd {folder} && mkdir lower upper work merged) && "
+        f"mount -t overlay overlay -o {layers}{options} {folder}/merged"
+    )
+
+
+@pytest.mark.parametrize("options", ["", ",volatile"])
+def test_the_limit_holds_on_an_overlay(world, disk, options):
+    target = start(world, 160, overlay(disk, options), MAX_RAM="64Mi", SPILL=disk / "merged")
+    assert toggle(target) == (0, "checkpointed")
+    (file,) = spill_files(target.pid)
+    assert file.stat().st_size > 140 * MIB and cached_bytes(file) < 8 * MIB
+    assert toggle(target) == (0, "running") and target.intact()
+
+
+def test_an_overlay_over_memory_takes_no_spill(world, disk):
+    mounts = f"mount -t tmpfs tmpfs {disk} && {overlay(disk)}"
+    target = start(world, 80, mounts, MAX_RAM="64Mi", SPILL=disk / "merged")
+    toggle(target)
+    assert "in memory" in control.ask_shim(target.pid).outcomes["checkpoint"].why_not_spilled
+
+
+def test_a_child_forked_while_checkpointed_does_not_keep_the_spill_file(world, disk):
+    target = start(world, 80, MAX_RAM="64Mi", SPILL=disk)
+    toggle(target)
+    holds_it = f"{str(disk)!r} in open('/proc/self/maps').read()"
+    assert target.ask(f"{holds_it}, in_child(lambda: {holds_it})") == "(True, 0)"
+    (file,) = spill_files(target.pid)
+    assert target.ask(f"in_child(lambda: os.path.exists('/proc/self/fd/{file.name}'))") == "0"
+    assert toggle(target) == (0, "running") and target.intact()
+
+
+def test_the_recorder_leaves_a_program_its_address_space(world, tmp_path):
+    target = start(world, 1, RECORD=tmp_path)
+    target.ask("cuda.standin_controls(20000)")
+    (segment,) = tmp_path.glob("*.segment")
+    views = [m for m in procfs.mappings(target.pid) if m.path == str(segment)]
+    assert sum(m.end - m.start for m in views) <= 4 * segment.stat().st_size > 32 * MIB
+    resource.prlimit(target.pid, resource.RLIMIT_AS, (5 * GIB, 5 * GIB))
+    assert target.ask("len(__import__('mmap').mmap(-1, 4500 << 20, 2, 0)) >> 20") == "4500"
