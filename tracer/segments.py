@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from ckptscope.files import CAPTURE, check_output
 from ckptscope.tracer import host
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.meta import Meta, TracedProcess, checked_meta
@@ -31,7 +32,9 @@ _MAX_RECORD = 20 << 20
 Offsets = npt.NDArray[np.int64]
 
 
-class Note(IntEnum):
+class Description(IntEnum):
+    """The kinds of row that describe the process, and are not calls."""
+
     PATH = 100
     COMMAND = 101
     MODULE = 102
@@ -71,15 +74,19 @@ class Segment:
         """
         self._map = data = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)
         calls, position, end = array("q"), self._position, len(data)
-        unpack, row_size, first_note = _SIZE_AND_KIND.unpack_from, ROW.itemsize, int(Note.PATH)
+        unpack, row_size, first_description = (
+            _SIZE_AND_KIND.unpack_from,
+            ROW.itemsize,
+            int(Description.PATH),
+        )
         while position + row_size <= end and len(calls) < most:
             size, kind = unpack(data, position)
             if not row_size <= size <= _MAX_RECORD or position + size > end:
                 break
-            if 0 < kind < first_note:
+            if 0 < kind < first_description:
                 calls.append(position)
             elif kind:
-                self._take_note(kind, position)
+                self._take_description(kind, position)
             elif growing:
                 break
             else:
@@ -107,15 +114,15 @@ class Segment:
         size, _ = _SIZE_AND_KIND.unpack_from(self._map, offset)
         return self._map[offset + ROW.itemsize : offset + size]
 
-    def _take_note(self, kind: int, offset: int) -> None:
+    def _take_description(self, kind: int, offset: int) -> None:
         row = np.frombuffer(self._map[offset : offset + ROW.itemsize], ROW)[0]
         parts = unpack_parts(self.parts(offset))
         text = parts.get(Tag.DATA, b"").decode(errors="backslashreplace")
-        if kind == Note.PATH:
+        if kind == Description.PATH:
             self.paths[int(row["path"])] = text
-        elif kind == Note.COMMAND:
+        elif kind == Description.COMMAND:
             self.process["command"] = text.removesuffix("\0").split("\0")
-        elif kind == Note.MODULE:
+        elif kind == Description.MODULE:
             start, length, base = int(row["addr"]), int(row["length"]), int(row["offset"])
             build_id = parts.get(TAG_BUILD_ID, b"").hex()
             self.process["modules"].append(
@@ -131,6 +138,15 @@ class Segment:
 
 def segment_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.segment"))
+
+
+def has_calls(folders: Sequence[Path]) -> bool:
+    """Return whether any process has recorded a call into these folders."""
+    for file in (file for folder in folders for file in segment_files(folder)):
+        with suppress(ValueError), closing(Segment(file)) as segment:
+            if len(segment.scan(most=1)):
+                return True
+    return False
 
 
 def _in_order(
@@ -208,6 +224,7 @@ def recover(folder: Path, output: Path) -> None:
     """Make a capture of the folder that is left when ckptscope itself is killed while recording."""
     if not segment_files(folder):
         raise CaptureError(f"{folder} is a folder with no recording in it. Name a file instead.")
+    check_output(output, kind=CAPTURE)
     meta: Meta = {}
     with suppress(OSError, ValueError, TypeError):
         meta = checked_meta(dict(json.loads((folder / META_FILE).read_bytes())))

@@ -7,6 +7,7 @@ from typing import Any
 
 from ckptscope.checkpoint.accelerator import preload
 from ckptscope.checkpoint.driver import backends, control, service
+from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.errors import Refused, Unreachable
 from ckptscope.checkpoint.host import procfs, target_files
 from ckptscope.errors import Error
@@ -22,20 +23,26 @@ rpc.exports.attach = () => {
 
 
 def cuda_processes(pid: int, tree: bool) -> list[int]:
-    """The process itself, or with `tree` every CUDA process among it and its descendants."""
+    """Return the process, or with `tree` every CUDA process among it and its descendants."""
     pids = service.members([pid], tree)
     for member in pids:
         service.service_thread(member)  # says why not
     return pids
 
 
-def find_shim(pid: int, settings: dict[str, str] | None = None) -> control.ShimStatus | None:
+def check_pipe_is_used(pid: int) -> None:
+    """Raise an error unless the process's shim, if it has one, can be given orders."""
     if (backends.requested(None) or backends.choose(pid)) != "pipe":
         raise Refused(
             "The shim takes its orders over the service pipe, which is not in use for process "
             f"{pid}: its driver is not known to speak our protocol, or CKPTSCOPE_BACKEND says so. "
             "`ckptscope protocol check` verifies a new driver."
         )
+
+
+def find_shim(pid: int, settings: dict[str, str] | None = None) -> control.ShimStatus | None:
+    """Apply the settings and return the shim's status, or None if the process has no shim."""
+    check_pipe_is_used(pid)
     return control.ask_shim(pid, settings)
 
 
@@ -99,14 +106,19 @@ def _inject(pid: int) -> None:
 
 
 def ensure_shim(pid: int) -> control.ShimStatus:
-    """A shim that arrives this way does nothing until it is told to."""
-    if status := find_shim(pid):
-        return status
-    _inject(pid)
-    return shim_status(pid)
+    """Load the shim if the process has none, and return its status.
+
+    A shim that arrives this way does nothing until it is told to.
+    """
+    with holding([pid]):  # two injections at once crash the process
+        if status := find_shim(pid):
+            return status
+        _inject(pid)
+        return shim_status(pid)
 
 
 def shim_status(pid: int, settings: dict[str, str] | None = None) -> control.ShimStatus:
+    """Apply the settings and return the status of a shim that must be there."""
     if status := find_shim(pid, settings):
         return status
     raise Error(

@@ -1,13 +1,12 @@
 """Give running processes the accelerator."""
 
-import logging
 from collections.abc import Iterator, Sequence
 
 from ckptscope.checkpoint.accelerator import attach, status
 from ckptscope.checkpoint.accelerator.options import Options
+from ckptscope.checkpoint.driver.hold import holding
+from ckptscope.checkpoint.host.log import INFO, log
 from ckptscope.errors import UsageError
-
-_log = logging.getLogger(__name__)
 
 
 def boost_each(pids: Sequence[int], options: Options) -> Iterator[status.Status]:
@@ -18,10 +17,12 @@ def boost_each(pids: Sequence[int], options: Options) -> Iterator[status.Status]
             "Start the program with it."
         )
     for pid, settings in [(pid, options.settings(pid)) for pid in pids]:
-        attach.ensure_shim(pid)
-        attach.shim_status(pid, settings)
-        _log.info("Process %d has the accelerator.", pid)
-        yield status.read(pid)
+        with holding([pid]):
+            attach.ensure_shim(pid)
+            attach.shim_status(pid, settings)
+            boosted = status.read(pid)
+        log(INFO, "Process %d has the accelerator", pid)
+        yield boosted
 
 
 def boost(pid: int, options: Options) -> status.Status:

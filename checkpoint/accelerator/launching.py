@@ -1,6 +1,5 @@
 """Start a program with the accelerator in it."""
 
-import logging
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -8,11 +7,10 @@ from typing import Any
 
 from ckptscope.checkpoint.accelerator import preload
 from ckptscope.checkpoint.accelerator.options import Folder, Options, Size
+from ckptscope.checkpoint.host.log import INFO, log
 from ckptscope.errors import UsageError
 
 Command = Sequence[str | os.PathLike[str]]
-
-_log = logging.getLogger(__name__)
 
 
 def environment(options: Options, base: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -25,16 +23,20 @@ def environment(options: Options, base: Mapping[str, str] | None = None) -> dict
     return preload.environment(given, base=base)
 
 
-def start(
-    command: Command, variables: Mapping[str, str], popen: Mapping[str, Any]
-) -> subprocess.Popen[Any]:
-    """Start the program in that environment, or raise an error that says why it cannot run."""
+def words_of(command: Command) -> list[str]:
+    """Return the command as strings, or raise an error if it is not a list of words."""
     if isinstance(command, str | bytes | os.PathLike) or not command:
         raise UsageError('Give the command as a list of words, such as ["python", "serve.py"].')
-    words = [os.fsdecode(word) for word in command]
+    return [os.fsdecode(word) for word in command]
+
+
+def start(
+    words: Sequence[str], variables: Mapping[str, str], popen: Mapping[str, Any]
+) -> subprocess.Popen[Any]:
+    """Start the program in that environment, or raise an error that says why it cannot run."""
     preload.check_program(words, variables.get("PATH"), popen.get("cwd"))
     program = subprocess.Popen(words, env=variables, **popen)
-    _log.info("Started %s with the shim, as process %d.", words[0], program.pid)
+    log(INFO, "Started %s with the shim, as process %d", words[0], program.pid)
     return program
 
 
@@ -72,4 +74,4 @@ def launch(
         Error: The program or a folder cannot be used, or the options contradict each other.
     """
     options = Options(keep, threads, skip_zeros, spill, max_ram, store, direct)
-    return start(command, environment(options, env), popen)
+    return start(words_of(command), environment(options, env), popen)

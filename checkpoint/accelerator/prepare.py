@@ -1,19 +1,18 @@
 """Have the shim do ahead of a checkpoint what it can do while the program runs."""
 
-import logging
 import time
 from dataclasses import dataclass
 
 from ckptscope.checkpoint.accelerator.attach import find_shim, shim_status
 from ckptscope.checkpoint.accelerator.options import Size, byte_count
 from ckptscope.checkpoint.driver import control
+from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import nvml
+from ckptscope.checkpoint.host.log import INFO, log
 from ckptscope.text import MIB, size
 
 _BEYOND_FOOTPRINT = 16 * MIB  # the driver maps about 10 MiB more than NVML reports
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,11 @@ class Prepared:
     released_bytes: int = 0
 
 
-class UnknownSize(Refused):
-    """Nothing says how large the process's staging buffer will be."""
-
-
 def _accelerated(pid: int) -> control.ShimStatus:
     if (status := find_shim(pid)) and status.fast:
         return status
     raise Refused(
-        f"Process {pid} does not have the accelerator. Add it with `ckptscope boost --pid {pid}`."
+        f"Process {pid} does not have the accelerator. Add it first.", command="boost", pids=[pid]
     )
 
 
@@ -61,9 +56,10 @@ def _expected_image(pid: int, status: control.ShimStatus) -> int:
         return max(footprint - direct_bytes, 0) + _BEYOND_FOOTPRINT
     if status.staging_bytes or direct_bytes:
         return status.staging_bytes  # with an image there, the shim will refuse and say why
-    raise UnknownSize(
+    raise Refused(
         f"NVML does not say how much GPU memory process {pid} uses, as happens inside some "
-        "containers. Give the size yourself."
+        "containers. Give the size yourself.",
+        options=["size"],
     )
 
 
@@ -75,9 +71,12 @@ def await_background(pid: int) -> control.ShimStatus:
 
 
 def _refusal(pid: int, what: str, why: str, status: control.ShimStatus) -> Refused:
-    is_suspended = status.staging_bytes or status.direct.away
-    remedy = f"; run `ckptscope resume --pid {pid}` first" if is_suspended else ""
-    return Refused(f"Cannot {what} in process {pid}: {why}. It is as it was{remedy}.")
+    problem = f"Cannot {what} in process {pid}: {why}. Nothing was changed."
+    if status.staging_bytes or status.direct.away:
+        return Refused(
+            f"{problem} Resume it first.", code="wrong_state", command="resume", pids=[pid]
+        )
+    return Refused(problem)
 
 
 def prepare(pid: int, length: int | None = None) -> int:
@@ -104,9 +103,10 @@ def _copy_ahead(pid: int) -> tuple[int, int]:
 def prepare_checkpoint(pid: int, length: Size | None = None) -> Prepared:
     """Copy the direct path's memory ahead, and fault in a staging buffer for the rest."""
     began, wanted = time.monotonic_ns(), None if length is None else byte_count(length)
-    copied, moved = _copy_ahead(pid)
-    buffer = prepare(pid, wanted)
-    _log.info("Process %d has %s copied and %s ready.", pid, size(copied), size(buffer))
+    with holding([pid]):
+        copied, moved = _copy_ahead(pid)
+        buffer = prepare(pid, wanted)
+    log(INFO, "Process %d has %s copied and %s ready", pid, size(copied), size(buffer))
     return Prepared(pid, time.monotonic_ns() - began, buffer, copied, moved)
 
 
@@ -121,7 +121,8 @@ def drop_buffer(pid: int) -> int:
 def release_memory(pid: int) -> Prepared:
     """Undo `prepare_checkpoint`, and give back what was kept from the last cycle."""
     began = time.monotonic_ns()
-    released = drop_buffer(pid)
+    with holding([pid]):
+        released = drop_buffer(pid)
     return Prepared(pid, time.monotonic_ns() - began, released_bytes=released)
 
 

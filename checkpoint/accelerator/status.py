@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ckptscope.checkpoint.accelerator.attach import find_shim
-from ckptscope.checkpoint.driver import control, guard_status
+from ckptscope.checkpoint.accelerator.attach import check_pipe_is_used
+from ckptscope.checkpoint.driver import control, guard_status, store
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.direct_status import DirectOutcome
+from ckptscope.checkpoint.driver.glance import glance
+from ckptscope.checkpoint.driver.state import State
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,25 @@ class Guard:
 
 
 @dataclass(frozen=True)
+class Stored:
+    """The store that takes a process's images.
+
+    Attributes:
+        folder: The store, as the process names it.
+        holds_image: Whether the process's image, or some of it, is there now.
+        written_bytes: How much its last image added to the store.
+        found_bytes: How much of that image the store had already.
+        why_not: Why the store failed in the last step, or None.
+    """
+
+    folder: str
+    holds_image: bool
+    written_bytes: int
+    found_bytes: int
+    why_not: str | None
+
+
+@dataclass(frozen=True)
 class Status:
     """Whether a process's checkpoints are accelerated, and if not, why.
 
@@ -77,13 +98,13 @@ class Status:
         phases: What the staging path did in the last "checkpoint" and "restore".
         busy: Whether the driver was in a phase, so that the shim could not be asked.
         recording: The folder that its driver calls are being recorded into, or None.
-        store: The folder that takes its images, or None if they stay in memory.
+        store: What a store has of it, or None if its images stay in memory.
         direct: The direct path's part, or None if the process was started without it.
         guard: The part of the guard against restores that cannot fit. None without a shim.
     """
 
     pid: int
-    state: str
+    state: State
     shim: bool = False
     enabled: bool = False
     last_phase: str | None = None
@@ -94,7 +115,7 @@ class Status:
     phases: dict[str, control.Outcome] = field(default_factory=dict)
     busy: bool = False
     recording: str | None = None
-    store: str | None = None
+    store: Stored | None = None
     direct: Direct | None = None
     guard: Guard | None = None
 
@@ -129,7 +150,7 @@ def _direct(shim: control.ShimStatus) -> Direct | None:
 
 
 def _guard(shim: control.ShimStatus) -> Guard:
-    found = guard_status.parse(shim.fields)
+    found = shim.guard
     return Guard(
         on=found.on,
         ruined=found.ruined,
@@ -142,6 +163,14 @@ def _guard(shim: control.ShimStatus) -> Guard:
     )
 
 
+def _store(shim: control.ShimStatus) -> Stored | None:
+    found = store.parse(shim.fields)
+    if not (found and found.folder):
+        return None
+    amounts = found.written_bytes, found.found_bytes
+    return Stored(found.folder, bool(found.image), *amounts, found.why_not or None)
+
+
 def _last_phase(shim: control.ShimStatus) -> str | None:
     """Parking moves memory without a phase of the driver's, so only the direct path knows of it."""
     if shim.direct.parked:
@@ -149,7 +178,7 @@ def _last_phase(shim: control.ShimStatus) -> str | None:
     return shim.last_phase or ("restore" if "restore" in shim.direct.outcomes else None)
 
 
-def _of_shim(pid: int, state: str, shim: control.ShimStatus) -> Status:
+def _of_shim(pid: int, state: State, shim: control.ShimStatus) -> Status:
     last = _last_phase(shim)
     staged = None if shim.direct.parked else shim.outcomes.get(last or "")
     moved = shim.direct.outcomes.get(last or "")
@@ -172,7 +201,7 @@ def _of_shim(pid: int, state: str, shim: control.ShimStatus) -> Status:
         huge_pages_disabled=shim.huge_pages_disabled,
         phases=shim.outcomes,
         recording=(shim.record_folder or None) if not shim.record_errno else None,
-        store=shim.fields.get("store") or None,
+        store=_store(shim),
         direct=_direct(shim),
         guard=_guard(shim),
     )
@@ -185,9 +214,14 @@ def _why_no_shim(pid: int) -> str:
 
 
 def read(pid: int) -> Status:
-    """Ask the process's shim for its status. This changes nothing."""
+    """Return the process's status within a second, even during a phase. Nothing is changed."""
     client = Client(pid)
-    shim = find_shim(client.pid)
-    if shim is None:
-        return Status(client.pid, client.state(), why_not=_why_no_shim(client.pid))
-    return _of_shim(client.pid, client.state(), shim)
+    pid = client.pid
+    check_pipe_is_used(pid)
+    state, shim = glance(client)
+    if shim:
+        return _of_shim(pid, state, shim)
+    if state.is_passing:
+        why_not = "the shim cannot be asked until the driver has finished its step"
+        return Status(pid, state, shim=control.is_loaded(pid), why_not=why_not, busy=True)
+    return Status(pid, state, why_not=_why_no_shim(pid))

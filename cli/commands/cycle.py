@@ -3,6 +3,9 @@
 With neither --pid nor a program it runs a built-in workload, and checks all of its data after
 each restore. Ctrl-C brings the target back to running before ckptscope exits.
 
+--compare includes the direct path for the built-in workload, for a process that was started with
+it, and for a program if you also pass --direct.
+
 Example: ckptscope cycle --size 8GiB --compare --report report.html
 Example: ckptscope cycle --fast --ready-line 'model loaded' -- python serve.py
 """
@@ -11,17 +14,17 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ckptscope.analysis.cycles import MODES, Comparison
+from ckptscope.analysis.cycles import Comparison
 from ckptscope.analysis.report import summary
 from ckptscope.checkpoint.accelerator.attach import cuda_processes
-from ckptscope.cli import _arguments
+from ckptscope.cli import _arguments, _workload
 from ckptscope.cli._output import note, print_json
 from ckptscope.cli._summary import print_summary, write_report
 from ckptscope.errors import UsageError
 from ckptscope.experiments.measure import cycle
-from ckptscope.experiments.measure.driving import Plan
+from ckptscope.experiments.measure.plan import DIRECT_MODES, STAGING_MODES, Plan
 from ckptscope.experiments.measure.program import Readiness
-from ckptscope.files import check_output
+from ckptscope.files import PAGE, check_output, is_stream
 from ckptscope.interrupts import treat_all_as_ctrl_c
 from ckptscope.text import GIB
 from ckptscope.tracer.capture.reader import CaptureFile
@@ -34,7 +37,9 @@ def configure(parser: ArgumentParser) -> None:
     add("--size", type=_arguments.size, help="of the built-in workload's data (default: 1GiB)")
     how = parser.add_mutually_exclusive_group().add_argument
     how("--fast", action="store_true", help="accelerate the cycle")
-    how("--compare", action="store_true", help="stock, fast, and fast with a kept buffer, in turn")
+    how("--compare", action="store_true", help="stock, fast, kept, and the direct modes, in turn")
+    add("--direct", action="store_true", help="take the direct path; a program is started with it")
+    _workload.configure(parser)
     add(
         "--repeat",
         type=_arguments.whole_number(1),
@@ -73,22 +78,30 @@ def configure(parser: ArgumentParser) -> None:
 def _check(args: Namespace, command: list[str]) -> None:
     if sum(map(bool, (args.pid, command, args.size))) > 1:
         raise UsageError("give only one of --pid, a program, and --size for the built-in workload")
+    if (args.pid or command) and (args.zeros or args.unchanged):
+        raise UsageError("--zeros and --unchanged are for the built-in workload")
     if args.tree and not args.pid:
         raise UsageError("--tree needs --pid; a program's children are always included")
     for_program = (args.ready_line, args.ready_after, args.ready_timeout, args.then)
     if not command and any(option is not None for option in for_program):
         raise UsageError("--then and the --ready options need a program after `--`")
     if args.report:
-        check_output(args.report)
+        check_output(args.report, kind=PAGE)
         if args.output and args.output.resolve() == args.report.resolve():
             raise UsageError("the capture and the report need different names")
-    if args.output and args.output.exists() and not args.output.is_file():
+    if args.output and (args.output.is_dir() or is_stream(args.output)):
         raise UsageError(f"{args.output} is not a regular file; name one for the capture")
 
 
+def _modes(args: Namespace, command: list[str]) -> tuple[str, ...]:
+    if not args.compare:
+        return ("direct",) if args.direct else ("fast",) if args.fast else ("stock",)
+    # The direct path changes what an allocation is, so a program gets it only on request.
+    return STAGING_MODES if command and not args.direct else STAGING_MODES + DIRECT_MODES
+
+
 def _drive(args: Namespace, command: list[str], output: Path) -> None:
-    modes = MODES if args.compare else ("fast",) if args.fast else ("stock",)
-    plan = Plan(modes, args.repeat or (3 if args.compare else 1), args.timeout)
+    plan = Plan(_modes(args, command), args.repeat or (3 if args.compare else 1), args.timeout)
     if args.pid:
         cycle.of_processes(cuda_processes(args.pid, args.tree), plan, output, note)
     elif command:
@@ -96,7 +109,7 @@ def _drive(args: Namespace, command: list[str], output: Path) -> None:
         ready = Readiness(args.ready_line, args.ready_after, timeout_s)
         cycle.of_program(command, ready, args.then or "stop", plan, output, note)
     else:
-        cycle.of_workload(args.size or GIB, plan, output, note)
+        cycle.of_workload(args.size or GIB, plan, output, note, _workload.data(args))
 
 
 def run(args: Namespace) -> None:

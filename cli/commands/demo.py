@@ -1,4 +1,4 @@
-"""Show a stock and a fast cycle side by side, and write the report.
+"""Show the driver's own cycle beside ours, and write the report.
 
 With a GPU it measures the built-in workload. Without one it shows a recording from a real GPU.
 
@@ -15,6 +15,7 @@ from ckptscope.cli._output import note, print_json
 from ckptscope.cli._summary import print_summary, write_report
 from ckptscope.errors import Error
 from ckptscope.experiments.measure import demo
+from ckptscope.files import PAGE, check_output
 from ckptscope.interrupts import treat_all_as_ctrl_c
 from ckptscope.tracer.capture.reader import CaptureFile
 
@@ -38,6 +39,7 @@ def run(args: Namespace) -> None:
         raise Error(
             f"Cannot make the folder {args.output}: {error.strerror}. Choose another with -o."
         ) from None
+    check_output(args.output / "report.html", kind=PAGE)
     treat_all_as_ctrl_c()
     live = demo.capture(args.output / "demo.ckpt", note)
     found = Comparison(CaptureFile(args.output / "demo.ckpt"))

@@ -32,10 +32,7 @@ def _one(pid: int, args: Namespace) -> prepare.Prepared:
         done = prepare.release_memory(pid)
         note(f"Process {pid} released {size(done.released_bytes)}.")
         return done
-    try:
-        done = prepare.prepare_checkpoint(pid, args.size)
-    except prepare.UnknownSize as error:
-        raise prepare.UnknownSize(f"{error} Pass --size.") from None
+    done = prepare.prepare_checkpoint(pid, args.size)
     if done.copied_bytes:
         note(
             f"Process {pid} copied {size(done.copied_bytes)} ahead in "

@@ -78,6 +78,17 @@ def _direct(direct: status.Direct) -> Iterator[str]:
         yield _direct_phase(name, phase)
 
 
+def _store(store: status.Stored) -> Iterator[str]:
+    yield f"Its {'image is in' if store.holds_image else 'images go to'} the store {store.folder}."
+    if store.written_bytes or store.found_bytes:
+        yield (
+            f"Its last image added {size(store.written_bytes)} to the store, which had "
+            f"{size(store.found_bytes)} of it already."
+        )
+    if store.why_not:
+        yield f"The store failed: {store.why_not}."
+
+
 def _guard(guard: status.Guard) -> Iterator[str]:
     if guard.ruined:
         yield "The driver ran out of GPU memory while restoring it, and will not try again."
@@ -97,13 +108,13 @@ def _guard(guard: status.Guard) -> Iterator[str]:
 def _lines(found: status.Status) -> Iterator[str]:
     yield f"Process {found.pid} is {found.state}."
     if found.busy:
-        yield "The driver is in a phase, so the shim cannot say more until that ends."
+        yield "There is more to say once the driver has finished this step."
         return
     if found.direct:
         yield from _direct(found.direct)
     yield from _staging(found)
     if found.store:
-        yield f"Its images go to the store {found.store}."
+        yield from _store(found.store)
     if found.guard:
         yield from _guard(found.guard)
     if found.recording:

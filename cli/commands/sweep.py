@@ -8,6 +8,8 @@ Modes:
   prepared     the accelerator, with its buffer faulted in beforehand
   floor        the same with the copy left out: the most that the driver's DMA allows
   skip-zeros   the accelerator with --skip-zeros
+  direct       the direct path, with nothing kept
+  direct-kept  the direct path, with its copy kept from an untimed cycle before
 
 Above 16 GiB the first three run only once, on the most cores.
 
@@ -20,11 +22,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from ckptscope.analysis.report import summary
-from ckptscope.cli import _arguments
+from ckptscope.cli import _arguments, _workload
 from ckptscope.cli._output import note, print_json, print_table
-from ckptscope.errors import UsageError
 from ckptscope.experiments.measure import sweep
-from ckptscope.files import check_output
+from ckptscope.files import PLOT, check_output
 from ckptscope.interrupts import treat_all_as_ctrl_c
 
 T = TypeVar("T")
@@ -56,33 +57,26 @@ def configure(parser: ArgumentParser) -> None:
         "--modes",
         type=_several(_mode),
         default="stock,huge-pages,article,fast,prepared,floor",
-        help="(default: all but skip-zeros)",
+        help="(default: the first six)",
     )
     add("--cores", type=_several(_cores), default="all", help="such as 2,4,all (default: all)")
     add("--repeat", type=_arguments.whole_number(1), default=3, metavar="N", help="(default: 3)")
-    add(
-        "--zeros",
-        type=_arguments.whole_number(0),
-        default=0,
-        metavar="PERCENT",
-        help="make this much of the data zeros, in unaligned runs",
-    )
+    _workload.configure(parser)
     add("--plot", type=Path, metavar="FILE", help="draw it, as .png, .svg or .pdf")
     _arguments.add_json(parser)
 
 
 def run(args: Namespace) -> None:
-    if args.zeros >= 100:
-        raise UsageError("--zeros must be below 100")
+    data = _workload.data(args)
     if args.plot:
         from ckptscope import plots
         from ckptscope.analysis.report import scaling_plots
 
         plots.check_name(args.plot)
-        check_output(args.plot)
+        check_output(args.plot, kind=PLOT)
     treat_all_as_ctrl_c()
     grid = sweep.Grid(args.sizes, args.modes, args.cores, args.repeat)
-    found = sweep.run(list(grid.runs()), note, args.zeros / 100)
+    found = sweep.run(list(grid.runs()), note, data)
     if args.json:
         print_json(found.as_json())
     else:

@@ -9,13 +9,12 @@ Example: ckptscope trace -o serve.ckpt -- python serve.py
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptscope.checkpoint.accelerator import attach, preload
-from ckptscope.checkpoint.driver import control, service
-from ckptscope.checkpoint.errors import Unreachable
+from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.host import child
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import note
@@ -24,6 +23,7 @@ from ckptscope.interrupts import Deferred
 
 if TYPE_CHECKING:
     from ckptscope.tracer.recording import Recording
+    from ckptscope.tracer.tracing import Trace
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def configure(parser: ArgumentParser) -> None:
         "-o", "--output", type=Path, required=True, metavar="CAPTURE", help="the capture to write"
     )
     parser.add_argument("--fast", action="store_true", help="also accelerate the program")
+    parser.add_argument("--direct", action="store_true", help="do so with the direct path")
     parser.add_argument("--live", action="store_true", help="also print each call, to stderr")
     parser.add_argument(
         "--stacks", action="store_true", help="record the places in libcuda that make each ioctl"
@@ -40,15 +41,15 @@ def configure(parser: ArgumentParser) -> None:
     _arguments.add_program(parser)
 
 
-def _report(calls: int, output: Path) -> None:
-    from ckptscope.tracer.capture.reader import CaptureFile
-
-    note(f"Recorded {calls} calls in {output}.")
-    if not calls:
+def _report(traced: "Trace") -> None:
+    if not traced.written:
+        note(f"The program failed before it used libcuda, so {traced.path} is as it was.")
+        return
+    note(f"Recorded {traced.calls} calls in {traced.path}.")
+    if not traced.calls:
         note("The program did not use libcuda, or it does not take LD_PRELOAD.")
-    if output.is_file():
-        for warning in CaptureFile(output).warnings:
-            note(warning)
+    for warning in traced.warnings:
+        note(warning)
 
 
 @contextmanager
@@ -66,20 +67,11 @@ def _following(
         printer.finish(interrupted)
 
 
-def _set_stacks(pid: int, wanted: bool) -> None:
-    with suppress(Unreachable):  # it has exited
-        control.ask_shim(pid, {"CKPTSCOPE_STACKS": str(int(wanted))})
-
-
 def _trace_processes(pids: list[int], args: Namespace) -> None:
-    from ckptscope.tracer import recording
+    from ckptscope.tracer import recording, tracing
 
     with Deferred() as interrupt:
-        with recording.of_processes(pids, args.output) as recorded, ExitStack() as stack:
-            for pid in pids if args.stacks else ():
-                if not recorded.borrowed:  # that other recording may want them too
-                    stack.callback(_set_stacks, pid, False)
-                _set_stacks(pid, True)
+        with recording.of_processes(pids, args.output, args.stacks) as recorded:
             note(f"Recording process {', '.join(map(str, pids))}. Press Ctrl-C to stop.")
             with _following(
                 recorded, args.live, lambda: interrupt.pending is not None
@@ -88,24 +80,20 @@ def _trace_processes(pids: list[int], args: Namespace) -> None:
                     time.sleep(0.1)
                     meanwhile()
         interrupt.pending = None  # here it is the normal way to end
-    _report(recorded.calls, args.output)
+    _report(tracing.outcome(recorded, args.output))
 
 
 def _trace_program(command: list[str], args: Namespace) -> int:
     preload.check_program(command)
     mask = child.hold_signals()
-    from ckptscope.tracer import recording
+    from ckptscope.tracer import recording, tracing
 
     with recording.for_launch(args.output, command) as recorded:
-        switches = {"CKPTSCOPE_FAST": args.fast, "CKPTSCOPE_STACKS": args.stacks}
-        settings = recorded.settings | {name: str(int(on)) for name, on in switches.items()}
+        environment = tracing.program_environment(recorded, args.fast, args.direct, args.stacks)
         with _following(recorded, args.live, child.told_to_stop) as meanwhile:
-            status = child.run(command, preload.environment(settings), mask, meanwhile)
-        recorded.meta |= {
-            "clean": status >= 0,
-            "ended": f"the program {child.describe_end(status)}",
-        }
-    _report(recorded.calls, args.output)
+            status = child.run(command, environment, mask, meanwhile)
+        tracing.note_end(recorded, status)
+    _report(tracing.outcome(recorded, args.output, status))
     return status if status >= 0 else child.die_by(-status)
 
 
@@ -115,7 +103,7 @@ def run(args: Namespace) -> int:
         if args.tree:
             raise UsageError("--tree goes with --pid: a program's children are always recorded")
         return _trace_program(command, args)
-    if command or args.fast:
-        raise UsageError("--pid records a process as it is: leave out the program and --fast")
+    if command or args.fast or args.direct:
+        raise UsageError("--pid records a process as it is: give no program, --fast or --direct")
     _trace_processes(attach.cuda_processes(args.pid, args.tree), args)
     return 0

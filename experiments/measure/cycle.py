@@ -3,45 +3,55 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptscope import text
 from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.accelerator.loans import Loans
 from ckptscope.checkpoint.driver.results import not_running
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host.child import describe_end
 from ckptscope.checkpoint.process import Process
 from ckptscope.errors import Error
-from ckptscope.experiments.measure.driving import Plan, Progress, run_plan
+from ckptscope.experiments.measure.plan import Narrator, Plan, run_plan
 from ckptscope.experiments.measure.program import Program, Readiness
-from ckptscope.experiments.measure.workload import Workload, measure_ceilings
+from ckptscope.experiments.measure.workload import Data, Workload, measure_ceilings
 from ckptscope.tracer import recording
 from ckptscope.tracer.capture.meta import Meta
 
 
-def ceilings_if_possible(progress: Progress) -> Meta:
-    progress("Measuring the link")
+def ceilings_if_possible(narrate: Narrator) -> Meta:
+    """Return the link's rates as part of a capture's description, or nothing."""
+    narrate("Measuring the link")
     try:
         return {"ceilings": measure_ceilings()}
     except Error as error:  # a full GPU is no reason not to cycle what fills it
-        progress(f"The link was not measured: {error}")
+        narrate(f"The link was not measured: {error}")
         return {}
 
 
-def of_workload(length: int, plan: Plan, output: Path, progress: Progress) -> None:
+def _environment(recorded: recording.Recording, plan: Plan) -> dict[str, str]:
+    direct = {"CKPTSCOPE_DIRECT": "1"} if plan.is_direct else {}
+    return preload.environment(recorded.settings | direct)
+
+
+def of_workload(
+    length: int, plan: Plan, output: Path, narrate: Narrator, data: Data | None = None
+) -> None:
+    """Cycle the built-in workload with `length` bytes of data, and check all of it each time."""
     with recording.for_launch(output, []) as recorded:
-        recorded.meta["about"] = f"the built-in workload with {text.size(length)} of data"
+        recorded.meta["about"] = (data or Data()).describe(length)
         recorded.meta["ceilings"] = measure_ceilings()
-        with Workload(preload.environment(recorded.settings)) as workload:
+        with Workload(_environment(recorded, plan), data) as workload:
             workload.resize(length)
-            run_plan([workload.pid], plan, recorded, progress, workload)
+            run_plan([workload.pid], plan, recorded, narrate, workload)
 
 
-def of_processes(pids: Sequence[int], plan: Plan, output: Path, progress: Progress) -> None:
+def of_processes(pids: Sequence[int], plan: Plan, output: Path, narrate: Narrator) -> None:
+    """Cycle running processes together."""
     for pid in pids:
         if (state := Process(pid).state()) != "running":
             raise not_running(pid, "cycle", state)
     with recording.of_processes(pids, output) as recorded:
-        recorded.meta |= ceilings_if_possible(progress)
-        run_plan(pids, plan, recorded, progress)
+        recorded.meta |= ceilings_if_possible(narrate)
+        run_plan(pids, plan, recorded, narrate)
 
 
 def of_program(
@@ -50,16 +60,22 @@ def of_program(
     then: str,
     plan: Plan,
     output: Path,
-    progress: Progress,
+    narrate: Narrator,
 ) -> None:
-    """`then` is "stop", "wait" or "leave". An interrupt always leaves the program running."""
+    """Start a program, cycle it once it is ready, and then "stop", "wait" for or "leave" it.
+
+    An interrupt always leaves the program running.
+    """
     preload.check_program(command)
-    with recording.for_launch(output, command) as recorded:
-        recorded.meta |= ceilings_if_possible(progress)
-        program = Program(command, preload.environment(recorded.settings), ready, progress)
+    with recording.for_launch(output, command) as recorded, Loans() as loans:
+        recorded.meta |= ceilings_if_possible(narrate)
+        program = Program(command, _environment(recorded, plan), ready, narrate)
         try:
-            progress(f"Waiting for process {program.pid} to be ready")
-            run_plan(program.wait_until_ready(), plan, recorded, progress)
+            narrate(f"Waiting for process {program.pid} to be ready")
+            pids = program.wait_until_ready()
+            for pid in pids:  # in case it outlives us
+                loans.add(pid, recording.STOP)
+            run_plan(pids, plan, recorded, narrate)
             if then == "wait" and (status := program.wait()):
                 raise Error(f"The program {describe_end(status)} after the cycle. See its output.")
         except (KeyboardInterrupt, Refused):
@@ -67,6 +83,6 @@ def of_program(
             raise
         finally:
             if then == "leave" and not program.has_ended():
-                progress(f"Process {program.pid} lives on. Its output goes to {program.leave()}.")
+                narrate(f"Process {program.pid} lives on. Its output goes to {program.leave()}.")
             else:
                 program.stop()

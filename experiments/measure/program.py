@@ -31,7 +31,7 @@ class Readiness:
 
 
 class Program:
-    """It runs in a session of its own, so Ctrl-C at our terminal cannot reach it mid-cycle.
+    """It runs in a session of its own, so Ctrl-C at our terminal does not get to it mid-cycle.
 
     Its output goes to a pseudo-terminal, because on a pipe most programs hold their lines back.
     """
@@ -98,7 +98,8 @@ class Program:
             if time.monotonic() > deadline:
                 raise Error(
                     f"The program {otherwise} within {self._ready.timeout_s:g} s. "
-                    "Check its output, or raise --ready-timeout."
+                    "Check its output, or wait longer.",
+                    options=["ready_timeout"],
                 )
             time.sleep(0.02)
 
@@ -117,7 +118,8 @@ class Program:
         if not found:
             raise Error(
                 "The program is not a CUDA process, or has not initialised CUDA yet. "
-                "Give a later --ready-line or --ready-after."
+                "Choose a later sign that it is ready.",
+                options=["ready_line", "ready_after"],
             )
         return found
 

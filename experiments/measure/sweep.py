@@ -3,6 +3,7 @@
 import itertools
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,9 +19,11 @@ from ckptscope.checkpoint.accelerator.options import Options
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.process import Process
 from ckptscope.errors import Error, UsageError
-from ckptscope.experiments.measure.driving import Plan, Progress, one_cycle
-from ckptscope.experiments.measure.workload import Workload, measure_ceilings
+from ckptscope.experiments.measure.driving import one_cycle
+from ckptscope.experiments.measure.plan import DIRECT_MODES, Narrator, Plan, cycle_note
+from ckptscope.experiments.measure.workload import Data, Workload, measure_ceilings
 from ckptscope.tracer import recording
+from ckptscope.tracer.capture.meta import CycleNote
 from ckptscope.tracer.capture.reader import CaptureFile
 
 ONCE_ABOVE = 16 * text.GIB  # for the modes that copy on one thread, at seconds for each GiB
@@ -30,6 +33,7 @@ class Recipe(NamedTuple):
     settings: dict[str, str]
     prepared: bool = False
     slow: bool = False
+    warmed: bool = False  # by an untimed cycle just before
 
 
 RECIPES = {
@@ -40,6 +44,8 @@ RECIPES = {
     "prepared": Recipe({}, prepared=True),
     "floor": Recipe({}, prepared=True),
     "skip-zeros": Recipe({"CKPTSCOPE_SKIP_ZEROS": "1"}),
+    "direct": Recipe({"CKPTSCOPE_DIRECT": "1"}),
+    "direct-kept": Recipe({"CKPTSCOPE_DIRECT": "1", "CKPTSCOPE_KEEP": "1"}, warmed=True),
 }
 
 
@@ -64,6 +70,7 @@ class Cost(NamedTuple):
     cpu_s: float
     peak_bytes: int
     verified: bool | None
+    note: CycleNote
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -82,35 +89,65 @@ def confine(pid: int, cores: int) -> None:
             os.sched_setaffinity(tid, allowed)
 
 
-def measure(workload: Workload, size: int, mode: str, zero_share: float = 0.0) -> Cost:
-    """One cycle. Its cost includes preparing before it, and the background work after it."""
+def _cycle(pid: int) -> None:
+    one_cycle(Process(pid), Plan.lock_timeout_ms, lambda _: None)
+
+
+def _set_up(workload: Workload, mode: str, zero_share: float | None) -> None:
     pid, recipe = workload.pid, RECIPES[mode]
-    shim_status(pid, Options().settings() | {"CKPTSCOPE_COPY": ""} | recipe.settings)
+    plain = Options().settings() | {"CKPTSCOPE_COPY": "", "CKPTSCOPE_DIRECT": "0"}
+    shim_status(pid, plain | recipe.settings)
+    workload.follow_path(direct=mode in DIRECT_MODES)
+    if recipe.warmed:
+        workload.refill(zero_share)
+        _cycle(pid)
+        prepare.await_background(pid)
     if mode == "floor":
         workload.ask("make_worthless")
     else:
         workload.refill(zero_share)
+
+
+def _check_accelerated(note: CycleNote, size: int, mode: str) -> None:
+    why_not = "" if RECIPES[mode].slow else note["fallback"]
+    if mode in DIRECT_MODES and not note["direct"]["checkpoint"].get("total_bytes"):
+        why_not = why_not or "the direct path found no memory that it can move"
+    if why_not:
+        raise Error(f"A {mode} cycle of {text.size(size)} was not accelerated: {why_not}.")
+
+
+def measure(workload: Workload, size: int, mode: str, zero_share: float | None = None) -> Cost:
+    """Run one cycle. Its cost includes preparing before it, and the background work after it."""
+    pid, recipe = workload.pid, RECIPES[mode]
+    unburdened = procfs.memory_bytes(pid, "VmRSS")
+    _set_up(workload, mode, zero_share)
     Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-    cpu_s, resident = _cpu_seconds(pid), procfs.memory_bytes(pid, "VmRSS")
+    cpu_s = _cpu_seconds(pid)
+    resident = unburdened if recipe.warmed else procfs.memory_bytes(pid, "VmRSS")
     if recipe.prepared:
         try:
             prepare.prepare(pid)
         except Error:  # NVML does not know the process: leave room for its context
             prepare.prepare(pid, size + text.GIB)
-    one_cycle(Process(pid), Plan.lock_timeout_ms, lambda _: None)
-    for outcome in prepare.await_background(pid).outcomes.values():
-        if outcome.why_not and not recipe.slow:
-            raise Error(
-                f"A {mode} cycle of {text.size(size)} was not accelerated: {outcome.why_not}."
-            )
+    start_ns = time.monotonic_ns()
+    _cycle(pid)
+    note = cycle_note([pid], mode, start_ns, None if mode == "floor" else True)
+    _check_accelerated(note, size, mode)
     cpu_s, peak = _cpu_seconds(pid) - cpu_s, procfs.memory_bytes(pid, "VmHWM") - resident
     if mode != "floor" and (wrong := workload.wrong_words()):
         raise Error(f"Verification failed: {wrong} words were wrong after a {mode} cycle.")
-    return Cost(cpu_s, max(peak, 0), None if mode == "floor" else True)
+    if recipe.warmed:
+        prepare.drop_buffer(pid)
+    return Cost(cpu_s, max(peak, 0), note["verified"], note)
 
 
-def run(runs: Sequence[tuple[int, int, str]], progress: Progress, zero_share: float = 0.0) -> Sweep:
-    """Each run is a size, a number of cores and a mode."""
+def _environment(recorded: recording.Recording, modes: set[str]) -> dict[str, str]:
+    direct = {"CKPTSCOPE_DIRECT": str(int(not modes.isdisjoint(DIRECT_MODES)))}
+    return preload.environment(recorded.settings | direct, "floor" if "floor" in modes else "")
+
+
+def run(runs: Sequence[tuple[int, int, str]], narrate: Narrator, data: Data | None = None) -> Sweep:
+    """Time a cycle for each run, which is a size, a number of cores and a mode."""
     if max(cores for _, cores, _ in runs) > (available := all_cores()):
         raise UsageError(f"only {available} cores can be used here")
     costs, held = [], 0
@@ -118,20 +155,21 @@ def run(runs: Sequence[tuple[int, int, str]], progress: Progress, zero_share: fl
         output = Path(scratch, "sweep.ckpt")
         with recording.for_launch(output, []) as recorded:
             recorded.meta["ceilings"] = measure_ceilings()
-            build = "floor" if any(mode == "floor" for *_, mode in runs) else ""
-            with Workload(preload.environment(recorded.settings, build)) as workload:
+            with Workload(_environment(recorded, {mode for *_, mode in runs}), data) as workload:
                 for index, (size, cores, mode) in enumerate(runs, 1):
-                    progress(
+                    narrate(
                         f"Cycle {index} of {len(runs)}: {text.size(size)}, {cores} cores, {mode}"
                     )
                     if size != held:
                         workload.resize(held := size)
                     confine(workload.pid, cores)
-                    costs.append(measure(workload, size, mode, zero_share))
-        cycles = Comparison(CaptureFile(output)).cycles
+                    costs.append(measure(workload, size, mode))
+            recorded.meta["cycles"] = [cost.note for cost in costs]
+        cycles = [cycle for cycle in Comparison(CaptureFile(output)).cycles if cycle.note]
     if len(cycles) != len(runs):
         raise Error(f"The recording lost cycles. Free some space in {tempfile.gettempdir()}.")
     samples = [
-        Sample.of(cycle, *run, *cost) for run, cost, cycle in zip(runs, costs, cycles, strict=True)
+        Sample.of(cycle, *run, cost.cpu_s, cost.peak_bytes, cost.verified)
+        for run, cost, cycle in zip(runs, costs, cycles, strict=True)
     ]
     return Sweep(recorded.meta, samples)

@@ -20,6 +20,7 @@ from ckptscope.text import GIB, MIB
 _WORD = 8
 _WORDS_PER_SEED = 1 << 40  # more than any GPU holds, so no word repeats between seeds
 _WORTHLESS = 12345  # below every seed's words
+_STEADY = 1 << 23  # the seed of data that never changes; no run has as many cycles
 _ZERO_RUN = (2 * MIB, 64 * MIB)  # shorter in proportion below 1 GiB of data
 _GRID = (2048, 256)
 _CEILING_REPEATS = 7
@@ -63,21 +64,26 @@ class Worker:
                 yield address, step, zero
                 address, words, left = address + step * _WORD, words - step, left - step
 
-    def _run_pattern(self, seed: int, zero_share: float, counter: int) -> None:
-        first = seed * _WORDS_PER_SEED
-        for address, words, zero in self._runs(seed, zero_share):
-            start, stride = (0, 0) if zero else (first, 1)
-            self._cuda.launch(self._pattern, *_GRID, address, words, start, counter, stride)
-            first += words
+    def _run_pattern(self, seed: int, zero_share: float, unchanged: float, counter: int) -> None:
+        """The first `unchanged` share of the memory, and then its zeros too, ignore the seed."""
+        done, steady_words = 0, int(sum(words for _, words in self._blocks) * unchanged)
+        for address, words, zero in self._runs(_STEADY if unchanged else seed, zero_share):
+            steady = min(max(steady_words - done, 0), words)
+            for skipped, count, its_seed in ((0, steady, _STEADY), (steady, words - steady, seed)):
+                start, stride = (0, 0) if zero else (its_seed * _WORDS_PER_SEED + done + skipped, 1)
+                if count:
+                    at = address + skipped * _WORD
+                    self._cuda.launch(self._pattern, *_GRID, at, count, start, counter, stride)
+            done += words
 
-    def fill(self, seed: int, zero_share: float = 0.0) -> None:
-        self._run_pattern(seed, zero_share, 0)
+    def fill(self, seed: int, zero_share: float = 0.0, unchanged: float = 0.0) -> None:
+        self._run_pattern(seed, zero_share, unchanged, 0)
 
-    def check(self, seed: int, zero_share: float = 0.0) -> int:
+    def check(self, seed: int, zero_share: float = 0.0, unchanged: float = 0.0) -> int:
         """How many words differ from what `fill` wrote."""
         wrong = u64(0)
         self._cuda.to_gpu(self._counter, ctypes.addressof(wrong), _WORD)
-        self._run_pattern(seed, zero_share, self._counter)
+        self._run_pattern(seed, zero_share, unchanged, self._counter)
         self._cuda.to_host(self._counter, ctypes.addressof(wrong), _WORD)
         return wrong.value
 

@@ -4,38 +4,75 @@ The names in `__all__` are the Python API. Everything in the subpackages is inte
 """
 
 __all__ = [
+    "Busy",
+    "Cancelled",
     "Capture",
     "DriverError",
     "Error",
     "Job",
+    "NoProcess",
+    "NoRoom",
+    "Prepared",
     "Process",
     "Refused",
+    "Ruined",
+    "State",
+    "Status",
+    "Trace",
     "Unreachable",
+    "UsageError",
     "launch",
     "open",
+    "trace",
+    "tracing",
 ]
 
 # Each name is imported on first use, so that a state query starts in milliseconds.
 _HOMES = {
+    "Busy": "checkpoint.errors",
+    "Cancelled": "checkpoint.errors",
     "Capture": "analysis.capture",
     "DriverError": "checkpoint.errors",
     "Error": "errors",
     "Job": "checkpoint.job",
+    "NoProcess": "checkpoint.errors",
+    "NoRoom": "checkpoint.errors",
+    "Prepared": "checkpoint.accelerator.prepare",
     "Process": "checkpoint.process",
     "Refused": "checkpoint.errors",
+    "Ruined": "checkpoint.errors",
+    "State": "checkpoint.driver.state",
+    "Status": "checkpoint.accelerator.status",
+    "Trace": "tracer.tracing",
     "Unreachable": "checkpoint.errors",
+    "UsageError": "errors",
     "launch": "checkpoint.accelerator.launching",
     "open": "analysis.capture",
+    "trace": "tracer.tracing",
+    "tracing": "tracer.tracing",
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ckptscope.analysis.capture import Capture, open
     from ckptscope.checkpoint.accelerator.launching import launch
-    from ckptscope.checkpoint.errors import DriverError, Refused, Unreachable
+    from ckptscope.checkpoint.accelerator.prepare import Prepared
+    from ckptscope.checkpoint.accelerator.status import Status
+    from ckptscope.checkpoint.driver.state import State
+    from ckptscope.checkpoint.errors import (
+        Busy,
+        Cancelled,
+        DriverError,
+        NoProcess,
+        NoRoom,
+        Refused,
+        Ruined,
+        Unreachable,
+    )
     from ckptscope.checkpoint.job import Job
     from ckptscope.checkpoint.process import Process
-    from ckptscope.errors import Error
+    from ckptscope.errors import Error, UsageError
+    from ckptscope.tracer.tracing import Trace, trace, tracing
 else:
 
     def __getattr__(name):

@@ -1,15 +1,12 @@
 """Errors name the real cause, and a remedy that works."""
 
-import os
 import shlex
 from pathlib import Path
 
 import pytest
 
 from ckptscope.checkpoint.driver import verdicts
-from ckptscope.checkpoint.errors import NoProcess, Refused
 from ckptscope.errors import Error
-from ckptscope.experiments.measure import driving
 from ckptscope.experiments.measure.demo import RECORDING
 from ckptscope.tracer.capture.reader import CaptureFile
 
@@ -44,22 +41,11 @@ def test_a_replay_says_that_its_target_died(world):
     assert f"Process {pid} died" in errors and "dmesg" in errors
 
 
-def test_tidying_up_after_a_death_does_not_blame_the_driver(monkeypatch):
-    class Stub:
-        fast = keep = False
-
-        def __init__(self):
-            self.meta = {}
-
-    failures = iter([NoProcess("died"), Refused("an unknown driver")])
-
-    def configure(*arguments, **options):
-        raise next(failures)
-
-    monkeypatch.setattr(driving, "await_background", lambda pid: Stub())
-    monkeypatch.setattr(driving, "_configure", configure)
-    with pytest.raises(NoProcess, match="died"):
-        driving.run_plan([os.getpid()], driving.Plan(), Stub(), print)
+def test_tidying_up_after_a_death_does_not_blame_the_driver(world):
+    pid = world.start("run", mib=1).pid
+    world.faults("die-restore", pid=pid)
+    errors = world.ckptscope("cycle", "--compare", "--pid", pid, status=1).stderr
+    assert f"Process {pid} died" in errors and "protocol" not in errors
 
 
 def test_a_folder_with_a_space_is_quoted(tmp_path):

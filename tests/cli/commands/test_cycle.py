@@ -113,7 +113,7 @@ def test_bad_input_gets_a_clear_error_and_spares_an_earlier_capture(
     world, tmp_path, arguments, status, message
 ):
     world.set("free", 900 * MIB)
-    (earlier := tmp_path / "earlier").write_text("precious")
+    (earlier := tmp_path / "earlier.ckpt").write_text("precious")
     assert message in world.ckptscope("cycle", "-o", earlier, *arguments, status=status).stderr
     assert earlier.read_text() == "precious" and os.listdir(tmp_path) == ["earlier"]
 
