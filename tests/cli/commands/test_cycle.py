@@ -115,7 +115,7 @@ def test_bad_input_gets_a_clear_error_and_spares_an_earlier_capture(
     world.set("free", 900 * MIB)
     (earlier := tmp_path / "earlier.ckpt").write_text("precious")
     assert message in world.ckptscope("cycle", "-o", earlier, *arguments, status=status).stderr
-    assert earlier.read_text() == "precious" and os.listdir(tmp_path) == ["earlier"]
+    assert earlier.read_text() == "precious" and os.listdir(tmp_path) == [earlier.name]
 
 
 def test_the_pipe_is_not_used_for_the_shim_where_it_is_not_trusted(world):
