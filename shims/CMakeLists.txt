@@ -18,6 +18,8 @@ link_libraries(-l:libdl.so.2)
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
 list(FILTER sources EXCLUDE REGEX "staging/transfer\\.c$")
 add_library(common OBJECT ${sources})
+set_source_files_properties(direct/contexts.c PROPERTIES
+    OBJECT_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/direct/kernels.ptx)
 
 add_library(ckptscope SHARED staging/transfer.c $<TARGET_OBJECTS:common>)
 install(TARGETS ckptscope LIBRARY DESTINATION ckptscope)

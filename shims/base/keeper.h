@@ -9,7 +9,8 @@ struct keeper {
     /* Before chunks are written or read. Sets the key that their digests are made with. */
     const char *(*begin)(bool writing, struct key *key, const struct resources *resources);
     /* Whether it has the chunk with this digest already, and can be relied on for it. If so, it
-     * fills in the rest. `before` is what it was last given for that address, perhaps absent. */
+     * fills in the rest. `before` is what it was last given for that address, perhaps absent.
+     * Raw workers call this, several at once. */
     bool (*find)(struct chunk *chunk, const struct chunk *before);
     /* Sets the place of a chunk that is about to be put. It takes over that of `before`. */
     const char *(*reserve)(struct chunk *chunk, const struct chunk *before);
@@ -22,7 +23,10 @@ struct keeper {
     /* After every `begin` that succeeded. If writing was `complete`, success means that all that
      * was found or put is safe: the GPU's memory is given up next. */
     const char *(*end)(bool complete);
-    /* May be NULL. The range of this process's memory that holds the chunk, among others, for the
-     * GPU to read in place. `place` must then be the chunk's address. */
-    struct range (*extent)(const struct chunk *chunk);
+    /* May be NULL. At most this many more chunks are about to be reserved, and none is being put.
+     */
+    const char *(*expect)(size_t chunks);
+    /* May be NULL. Where the chunk is in this process's memory, for the GPU to read in place.
+     * `extent` gets the range around it that is worth pinning at once; no two of them overlap. */
+    const char *(*locate)(const struct chunk *chunk, struct range *extent);
 };

@@ -9,6 +9,7 @@ enum { OP_GET_STATE = 1, OP_ACTION = 2, OP_TOGGLE = 3, OP_HANDSHAKE = 6 };
 enum { ACTION_LOCK, ACTION_CHECKPOINT, ACTION_RESTORE, ACTION_UNLOCK };
 enum { STATE_RUNNING, STATE_LOCKED, STATE_CHECKPOINTED, STATE_UNKNOWN = 1000 };
 enum { RESULT_OUT_OF_MEMORY = 2, RESULT_OPERATING_SYSTEM = 304, RESULT_WRONG_STATE = 401 };
+enum { RESULT_INVALID_VALUE = 1, RESULT_NOT_READY = 600, RESULT_UNKNOWN = 999 };
 
 /* A message for the shim rides in the unused tail of a get-state: checkpoint/driver/control.py. */
 #define CONTROL_MAGIC "ckptscope1"
@@ -16,6 +17,9 @@ enum { CONTROL_OFFSET = 16 };
 
 /* Records: tracer/capture/records.py. */
 enum { KIND_IOCTL = 1, KIND_MMAP, KIND_MUNMAP, KIND_READ, KIND_WRITE, KIND_COPY };
+/* A step of the direct path, named by the row's `request`. */
+enum { KIND_STEP = 8 };
+enum { STEP_DIGEST = 1, STEP_TRANSFER = 3, STEP_UNMAP, STEP_MAP, STEP_VERIFY = 7 };
 enum {
     FLAG_UNFINISHED = 1,
     FLAG_ASSUMED_ARG = 2,
@@ -85,4 +89,24 @@ enum { SIZE_OF_CLASS = 1, SIZE_OF_UVM, SIZE_OF_POINTED };
 struct size_entry {
     uint32_t kind, key, size;
     uint32_t pointer_offset, count_offset, count_size, element_size;
+};
+
+/* What the direct path has taken off the GPU, for `image`. The header is followed by its regions.
+ */
+enum { AWAY_TABLE_VERSION = 1 };
+
+struct away_table {
+    uint32_t version, regions;
+    uint64_t places; /* the address that the chunks' places count from; 0: they are in a store */
+    uint64_t patches, patches_length;
+};
+
+struct away_region {
+    uint64_t gpu_address, length;
+    uint64_t chunks; /* the address of a `struct chunk` for each 2 MiB */
+};
+
+/* Its bytes follow, padded to a multiple of 8. Later patches win. */
+struct patch {
+    uint64_t gpu_address, length;
 };

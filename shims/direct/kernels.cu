@@ -37,8 +37,7 @@ KERNEL size_up(finding *findings) {
     __shared__ tile work;
     finding *found = &findings[blockIdx.x];
     if (!found->has_data) return;
-    unsigned number = (2 * blockIdx.y + 1) * TILES / (2 * SIZED_UP_TILES);
-    size_up_tile(&work, (const char *)found->address + number * TILE_BYTES);
+    size_up_tile(&work, (const char *)found->address + sized_up_tile(blockIdx.y) * TILE_BYTES);
     if (!threadIdx.x) atomicAdd(&found->sampled_bits, work.best >> 16);
 }
 

@@ -1,8 +1,10 @@
 /* What the shim and its kernels share. */
 #pragma once
-#include <stdint.h>
+#include "../base/codec.h"
 
 enum { SIZED_UP_TILES = 4 }; /* of each chunk, to tell whether packing it would pay */
+
+PORTABLE unsigned sized_up_tile(unsigned i) { return (2 * i + 1) * TILES / (2 * SIZED_UP_TILES); }
 
 /* One chunk's line in a survey. The host sets the address and zeros the rest. */
 struct finding {

@@ -1,3 +1,262 @@
 #include "direct/path.h"
 
-const struct participant direct_path = {0};
+#include "base/machine.h"
+#include "base/pass.h"
+#include "base/settings.h"
+#include "direct/away.h"
+#include "direct/holding.h"
+#include "direct/hooks.h"
+#include "direct/parallel.h"
+#include "direct/ram.h"
+#include "direct/refill.h"
+#include "direct/save.h"
+#include "store/path.h"
+
+#define PATIENCE_NS (2 * SECOND)
+
+static struct {
+    bool started;
+    const char *why_not_hooked;
+    uint32_t state; /* the driver's, after the last step */
+    /* From the first unmap until all is back and checked. Meanwhile the regions stay held, and no
+     * unlock reaches the driver. */
+    bool away;
+    const struct keeper *keeper; /* of the regions' chunks */
+    struct direct_outcome checkpoint, restore, prepare;
+    const char *why_not_parked, *why_not_copied, *why_not_patched; /* in this control message */
+} path = {.keeper = &ram_keeper};
+
+void direct_start(bool (*is_writable)(const void *address)) {
+    if (path.started || !hooks_adopt()) return;
+    path.started = true;
+    path.why_not_hooked = cuda_hook(is_writable);
+}
+
+static const char *reason_it_cannot_work(void) {
+    if (settings_invalid()) return "a CKPTSCOPE_ variable has an invalid value";
+    if (!path.started) return "the program was not started with the direct path";
+    if (path.why_not_hooked) return path.why_not_hooked;
+    return cuda_is_hooked() ? NULL : "another tool has taken over libcuda's functions";
+}
+
+static const char *reason_to_stand_aside(void) {
+    const char *why = reason_it_cannot_work();
+    return why ? why : settings.direct && settings.fast ? NULL : "it is switched off";
+}
+
+static void drop_copy(const struct resources *resources) {
+    drop_chunks(path.keeper, true);
+    ram_release(resources);
+}
+
+/* Returns whether the keeper has all of the regions that are now held. Otherwise none is held. */
+static bool copy_out(bool (*how)(struct work *), const struct keeper *keeper, struct work *work) {
+    struct direct_outcome *outcome = work->outcome;
+    *outcome = (struct direct_outcome){.why_not = reason_to_stand_aside()};
+    if (keeper != path.keeper) drop_copy(work->resources);
+    work->keeper = path.keeper = keeper;
+    if (!outcome->why_not && !(outcome->total = hold_regions()))
+        outcome->why_not =
+            contexts_trouble() ? contexts_trouble() : "the program has no memory that it can move";
+    if (!outcome->why_not) {
+        pass_finish(work->resources->threads, PATIENCE_NS); /* the last copy may still be going */
+        drop_chunks(keeper, false);
+        work->marks = FLAG_TO_STAGING | (ram_used() ? FLAG_REUSED : 0);
+        if (how(work)) return true;
+    }
+    let_go_of_regions();
+    drop_copy(work->resources);
+    return false;
+}
+
+/* With the process locked. Returns whether memory is away now. */
+static bool go_away(const struct resources *resources) {
+    const struct keeper *store = store_keeper();
+    struct work work = {.resources = resources, .outcome = &path.checkpoint};
+    uint64_t began = now_ns();
+    if ((path.away = copy_out(save, store ? store : &ram_keeper, &work))) unmap_regions(&work);
+    path.checkpoint.duration_ns = now_ns() - began;
+    return path.away;
+}
+
+/* Returns the result for the client. */
+static uint32_t come_back(const struct resources *resources) {
+    struct work work = {path.keeper, resources, .outcome = &path.restore};
+    uint64_t began = now_ns();
+    path.restore = (struct direct_outcome){0};
+    if (refill(&work)) {
+        path.away = false;
+        away_forget();
+        let_go_of_regions();
+        if (!settings.keep || path.keeper != &ram_keeper) drop_copy(resources);
+    }
+    path.restore.duration_ns = now_ns() - began;
+    return path.restore.result;
+}
+
+/* After we failed, the driver may save everything itself, unless that would bring the OOM killer
+ * or put in memory what was meant for a store. */
+static uint32_t result_of_failed_checkpoint(void) {
+    const struct direct_outcome *outcome = &path.checkpoint;
+    if (outcome->keeper_failed && path.keeper != &ram_keeper) return outcome->result;
+    bool fits = !outcome->keeper_failed && outcome->total <= memory_headroom("");
+    return fits ? 0 : RESULT_OUT_OF_MEMORY;
+}
+
+static void answer(struct step *step, uint32_t result) {
+    step->answered = true;
+    step->result = result;
+}
+
+static bool is_whole_toggle(const struct step *step) {
+    return !memcmp(step->command, &(uint32_t){OP_TOGGLE}, sizeof(uint32_t));
+}
+
+static void before(struct step *step) {
+    uint32_t result;
+    bool locked = step->state == STATE_LOCKED;
+    if (!path.started) return;
+    if (!path.away) {
+        if (step->action == ACTION_CHECKPOINT && locked && !is_whole_toggle(step) &&
+            !go_away(&step->resources) && (result = result_of_failed_checkpoint()))
+            answer(step, result);
+    } else if (is_whole_toggle(step)) { /* it could end in an unlock that we never see */
+        answer(step, RESULT_WRONG_STATE);
+    } else if (locked && step->action == ACTION_RESTORE) {
+        answer(step, come_back(&step->resources));
+    } else if (locked && step->action == ACTION_UNLOCK) {
+        if ((result = come_back(&step->resources))) answer(step, result);
+    } else if (step->action == ACTION_UNLOCK) {
+        answer(step, RESULT_WRONG_STATE);
+    }
+}
+
+static void after(struct step *step) {
+    path.state = step->state;
+    if (path.away && step->action == ACTION_RESTORE && !step->answered && !step->result)
+        step->result = come_back(&step->resources);
+}
+
+static bool splits_toggles(void) { return path.away || (path.started && !reason_to_stand_aside()); }
+
+static const char *park(const struct resources *resources) {
+    if (path.state != STATE_LOCKED) return "it is not locked";
+    return path.away || go_away(resources) ? NULL : path.checkpoint.why_not;
+}
+
+static const char *copy_ahead(const struct resources *resources) {
+    struct work work = {.resources = resources, .outcome = &path.prepare};
+    uint64_t began = now_ns();
+    if (path.away || path.state > STATE_LOCKED) return "its memory is not on the GPU";
+    if (*settings.store) return "its image goes to a store, not to memory";
+    if (copy_out(save_ahead, &ram_keeper, &work)) let_go_of_regions();
+    path.prepare.duration_ns = now_ns() - began;
+    return path.prepare.why_not;
+}
+
+static void begin_message(void) {
+    path.why_not_parked = path.why_not_copied = path.why_not_patched = NULL;
+}
+
+static bool take_order(const char *item) {
+    const char *patch = value_of(item, "PATCH");
+    bool parks = !strcmp(item, "PARK=1"), copies = !strcmp(item, "COPY_AHEAD=1");
+    if (patch) path.why_not_patched = away_add_patch(patch);
+    if (!parks && !copies && strcmp(item, "PREPARE=0")) return patch;
+    struct resources resources = resources_now();
+    if (parks) path.why_not_parked = park(&resources);
+    else if (copies) path.why_not_copied = copy_ahead(&resources);
+    else if (!path.away) drop_copy(&resources);
+    return true;
+}
+
+uint64_t direct_away_on(const uint8_t uuid[16]) {
+    uint64_t total = 0;
+    EACH_REGION(region) {
+        if (region->away && !memcmp(region->context->uuid, uuid, 16)) total += region->length;
+    }
+    return total;
+}
+
+const char *direct_move_image(const struct keeper *keeper, const struct resources *resources) {
+    if (!path.away || keeper == path.keeper) return NULL;
+    drop_chunks(path.keeper, false);
+    const char *why = away_move(path.keeper, keeper, resources);
+    if (!why) path.keeper = keeper;
+    ram_release(resources);
+    return why;
+}
+
+static void put_away(struct text *out) {
+    char buffer[1024];
+    struct text list = TEXT(buffer);
+    uint32_t listed = 0;
+    EACH_HELD_CONTEXT(context) {
+        uint64_t away = direct_away_on(context->uuid);
+        if (!away || listed >> context->device & 1) continue;
+        listed |= 1u << context->device;
+        for (size_t i = 0; i < 32; i++)
+            put_bytes(&list, "0123456789abcdef" + (context->uuid[i / 2] >> (i % 2 ? 0 : 4) & 15),
+                      1);
+        put(&list, ":");
+        put_number(&list, away);
+        put(&list, ",");
+    }
+    put_field(out, "direct.", "away", buffer);
+}
+
+static void put_outcome(struct text *out, const char *prefix,
+                        const struct direct_outcome *outcome) {
+    if (!outcome->duration_ns) return;
+    put_number_field(out, prefix, "total", outcome->total);
+    put_number_field(out, prefix, "zero", outcome->zeros);
+    put_number_field(out, prefix, "unchanged", outcome->unchanged);
+    put_number_field(out, prefix, "packed", outcome->packed);
+    put_number_field(out, prefix, "moved", outcome->moved);
+    put_number_field(out, prefix, "ns", outcome->duration_ns);
+    put_number_field(out, prefix, "transfer_ns", outcome->transfer_ns);
+    put_field(out, prefix, "why_not", outcome->why_not);
+}
+
+static void put_status(struct text *out) {
+    const char *why = reason_it_cannot_work();
+    uint64_t tracked = 0;
+    EACH_REGION(region) tracked += region->address && !region->fixed ? region->length : 0;
+    put_number_field(out, "direct.", "enabled", settings.direct);
+    put_field(out, "direct.", "why_not", why || tracked ? why : contexts_trouble());
+    put_field(out, "direct.", "why_not_parked", path.why_not_parked);
+    put_field(out, "direct.", "why_not_copied", path.why_not_copied);
+    put_field(out, "direct.", "why_not_patched", path.why_not_patched);
+    if (!path.started) return;
+    put_number_field(out, "direct.", "parked", path.away && path.state == STATE_LOCKED);
+    put_number_field(out, "direct.", "tracked", tracked);
+    put_number_field(out, "direct.", "host", ram_used());
+    put_number_field(out, "direct.", "table",
+                     path.away ? (uintptr_t)away_describe(path.keeper) : 0);
+    put_field(out, "direct.", "refused_call", hooks_refused_call());
+    put_away(out);
+    put_outcome(out, "direct.checkpoint.", &path.checkpoint);
+    put_outcome(out, "direct.restore.", &path.restore);
+    put_outcome(out, "direct.prepare.", &path.prepare);
+}
+
+static void forget(void) {
+    if (!path.started) return;
+    path = (__typeof__(path)){.started = true, path.why_not_hooked, .keeper = &ram_keeper};
+    direct_workers.count = 0;
+    away_forget();
+    ram_forget();
+    regions_forget();
+    contexts_forget();
+    backed_forget();
+}
+
+const struct participant direct_path = {
+    .before = before,
+    .after = after,
+    .splits_toggles = splits_toggles,
+    .begin_message = begin_message,
+    .take_order = take_order,
+    .put_status = put_status,
+    .forget = forget,
+};

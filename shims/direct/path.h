@@ -1,4 +1,16 @@
+/* The direct path: we move the program's large allocations ourselves, under the driver's own lock,
+ * and leave the driver the rest. That lock does not block its service thread. */
 #pragma once
-#include "base/path.h"
+#include "base/keeper.h"
 
 extern const struct participant direct_path;
+
+/* Hooks the driver's allocators if the settings ask for it. Call it before the program has
+ * allocated anything. `is_writable` says whether an address is in libcuda's writable data. */
+void direct_start(bool (*is_writable)(const void *address));
+
+/* The bytes that must be mapped again on that GPU. */
+uint64_t direct_away_on(const uint8_t uuid[16]);
+
+/* Hands whatever is away to that keeper, without the GPU. Returns NULL, or why nothing changed. */
+const char *direct_move_image(const struct keeper *keeper, const struct resources *resources);

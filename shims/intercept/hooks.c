@@ -10,7 +10,9 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/old_glibc.h"
 #include "base/settings.h"
+#include "direct/path.h"
 #include "intercept/phase.h"
 #include "intercept/service.h"
 #include "intercept/slots.h"
@@ -18,13 +20,6 @@
 #include "record/stacks.h"
 #include "staging/buffer.h"
 #include "staging/path.h"
-
-/* The first version of dlsym, so that a shim built on a new glibc loads on an old one. */
-#if defined(__x86_64__)
-__asm__(".symver dlsym,dlsym@GLIBC_2.2.5");
-#else
-__asm__(".symver dlsym,dlsym@GLIBC_2.17");
-#endif
 
 enum { NVIDIA_IOCTL_MAGIC = 'F' };
 
@@ -67,7 +62,13 @@ static void after_fork(void) {
     recorder_after_fork();
 }
 
-static void hook(const struct library *libcuda) {
+static bool is_libcudas_data(const void *address) {
+    struct library libcuda;
+    return libcuda_at(address, &libcuda) && is_writable(&libcuda, address);
+}
+
+/* `early` says that libcuda is only just starting, so that the program has allocated nothing. */
+static void hook(const struct library *libcuda, bool early) {
     static bool started;
     if (!started) {
         /* Without this, a child would take its parent's buffers and threads for its own. */
@@ -84,13 +85,14 @@ static void hook(const struct library *libcuda) {
     bool phases =
         redirect(libcuda, "write", service_write) && redirect(libcuda, "read", service_read);
     staging_set_hooked(maps && copies && unmaps && phases);
+    if (early && phases) direct_start(is_libcudas_data);
     redirect(libcuda, "ioctl", hook_ioctl);
 }
 
-static void hook_once_at_a_time(const struct library *libcuda) {
+static void hook_once_at_a_time(const struct library *libcuda, bool early) {
     if (atomic_exchange(&hooking, true)) return;
     int saved = errno;
-    hook(libcuda);
+    hook(libcuda, early);
     hooking = false;
     errno = saved;
 }
@@ -118,7 +120,7 @@ EXPORT int ioctl(int fd, unsigned long request, ...) {
     if (_IOC_TYPE(request) != NVIDIA_IOCTL_MAGIC || in_phase ||
         !libcuda_at(__builtin_return_address(0), &libcuda))
         return next_ioctl(fd, request, arg);
-    hook_once_at_a_time(&libcuda);
+    hook_once_at_a_time(&libcuda, true);
     return record_ioctl(libcudas_ioctl, fd, request, arg, &CALLER);
 }
 
@@ -131,6 +133,6 @@ EXPORT int ckptscope_attach(int fast) {
     ioctl_function first = (ioctl_function)dlsym(RTLD_DEFAULT, "ioctl");
     if (first) libcudas_ioctl = first;
     settings.fast = fast;
-    hook_once_at_a_time(&libcuda);
+    hook_once_at_a_time(&libcuda, false);
     return true;
 }

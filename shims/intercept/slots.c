@@ -49,13 +49,27 @@ static const void *dynamic_address(const struct library *library, ElfW(Sxword) t
     return (const void *)(value && value < library->base ? library->base + value : value);
 }
 
+static bool is_data(const struct library *library, const void *address) {
+    const ElfW(Phdr) *load = header_at(library, PT_LOAD, (uintptr_t)address);
+    return load && load->p_flags & PF_W;
+}
+
+/* Whether the loader has made its page read-only. */
+static bool is_sealed(const struct library *library, const void *address) {
+    uintptr_t size = page_size(), page = (uintptr_t)address & -size;
+    const ElfW(Phdr) *relro = header_at(library, PT_GNU_RELRO, 0);
+    uintptr_t start = relro ? library->base + relro->p_vaddr : 0;
+    return relro && page >= (start & -size) && page < ((start + relro->p_memsz) & -size);
+}
+
+bool is_writable(const struct library *library, const void *address) {
+    return is_data(library, address) && !is_sealed(library, address);
+}
+
 static bool write_slot(const struct library *library, void **slot, void *value) {
     uintptr_t size = page_size(), page = (uintptr_t)slot & -size;
-    const ElfW(Phdr) *load = header_at(library, PT_LOAD, (uintptr_t)slot);
-    const ElfW(Phdr) *relro = header_at(library, PT_GNU_RELRO, 0);
-    if (!load || !(load->p_flags & PF_W)) return false;
-    uintptr_t start = relro ? library->base + relro->p_vaddr : 0;
-    bool sealed = relro && page >= (start & -size) && page < ((start + relro->p_memsz) & -size);
+    if (!is_data(library, slot)) return false;
+    bool sealed = is_sealed(library, slot);
     if (sealed && sys(SYS_mprotect, page, size, PROT_READ | PROT_WRITE)) return false;
     __atomic_store_n(slot, value, __ATOMIC_RELEASE);
     if (sealed) sys(SYS_mprotect, page, size, PROT_READ);

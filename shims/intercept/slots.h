@@ -16,3 +16,5 @@ bool libcuda_at(const void *address, struct library *library);
 
 /* Points every import of `name` at `replacement`. False if there is none that can be written. */
 bool redirect(const struct library *library, const char *name, void *replacement);
+
+bool is_writable(const struct library *library, const void *address);

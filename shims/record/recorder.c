@@ -156,6 +156,19 @@ void record_copy(uint64_t start_ns, const void *staged, const void *other, size_
     segment_leave();
 }
 
+void record_step(struct step_record step) {
+    if (!segment_enter()) return;
+    struct row *row = begin_memory(step.start_ns, -1, NULL, step.length, larger(step.threads, 1));
+    if (row) {
+        if (step.failed) row->ret = -1;
+        row->request = step.step;
+        row->addr = step.zeros;
+        row->offset = step.moved;
+        commit(row, KIND_STEP, step.marks);
+    }
+    segment_leave();
+}
+
 void record_pipe(int kind, uint64_t start_ns, int fd, const void *data, ssize_t result) {
     if (!segment_enter()) return;
     uint64_t end_ns = now_ns();

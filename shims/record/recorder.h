@@ -26,3 +26,14 @@ void record_munmap(uint64_t start_ns, void *addr, size_t length, int result, uns
 void record_pipe(int kind, uint64_t start_ns, int fd, const void *data, ssize_t result);
 void record_copy(uint64_t start_ns, const void *staged, const void *other, size_t length,
                  unsigned marks, unsigned threads);
+
+/* A step of the direct path, and the bytes of GPU memory that it dealt with. */
+struct step_record {
+    uint32_t step;
+    uint64_t start_ns, length, zeros;
+    uint64_t moved; /* over the link */
+    unsigned marks, threads;
+    bool failed;
+};
+
+void record_step(struct step_record step); /* which has just ended */

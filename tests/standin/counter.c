@@ -2,11 +2,9 @@
 #include <pthread.h>
 
 #include "counter.h"
-#include "standin.h"
+#include "gpu.h"
 
 enum { ROOM = 64 << 10, COUNTER_AT = ROOM / 2 + 256 };
-
-int cuMemAlloc_v2(char **base, size_t length);
 
 static char cubin[ROOM / 2], *loaded;
 static const char kernels[] = "increment spin";
@@ -25,7 +23,7 @@ int cuLinkComplete(void *link, void **compiled, size_t *length) {
 }
 
 const char *load_counter(void) {
-    if (cuMemAlloc_v2(&loaded, ROOM)) return NULL;
+    if (allocate(&loaded, ROOM)) return NULL;
     mempcpy(loaded, cubin, sizeof cubin);
     *(int *)(loaded + COUNTER_AT) = 100;
     return kernels;

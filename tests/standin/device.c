@@ -5,12 +5,11 @@
 #include <sys/mman.h>
 
 #include "counter.h"
+#include "gpu.h"
 #include "protocol.h"
-#include "standin.h"
 
 #define ESCAPE(number, size) _IOC(_IOC_READ | _IOC_WRITE, 'F', number, size)
 
-struct allocation allocations[MAX_ALLOCATIONS];
 volatile int state;
 static int control_fd = -1, uvm_fd = -1;
 static pid_t owner;
@@ -66,53 +65,20 @@ void hold(const char *word) {
     while (fault(word)) usleep(2000);
 }
 
-static int when_running(void) {
-    while (state != RUNNING) usleep(1000);
-    return OK;
-}
-
-int cuMemAlloc_v2(char **base, size_t length) {
-    when_running();
-    if (length > free_memory()) return OUT_OF_MEMORY;
-    for (struct allocation *a = allocations; a < allocations + MAX_ALLOCATIONS; a++) {
-        if (a->base) continue;
-        *base = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-        if (*base == MAP_FAILED) break;
-        *a = (struct allocation){*base, length};
-        rm_alloc(0x40);
-        return OK;
-    }
-    return OUT_OF_MEMORY;
-}
-
-int cuMemFree_v2(char *base) {
-    when_running();
-    for (struct allocation *a = allocations; a < allocations + MAX_ALLOCATIONS; a++) {
-        if (a->base != base) continue;
-        munmap(base, a->length);
-        a->base = NULL;
-        rm_free();
-        return OK;
-    }
-    return INVALID;
-}
-
 int cuInit(unsigned flags) {
     char *context;
     if (flags || !getenv("STANDIN_DIR") || fault("no-device")) return 100;
     if (owner == getpid()) return OK;
     owner = getpid();
     state = RUNNING;
-    memset(allocations, 0, sizeof allocations);
+    reset_calls();
+    reset_contexts();
+    reset_memory();
     start_service();
     open_devices();
-    return cuMemAlloc_v2(&context, CONTEXT_BYTES);
+    return allocate(&context, CONTEXT_BYTES);
 }
 
-int cuDeviceGet(int *device, int ordinal) { return (*device = ordinal) ? INVALID : OK; }
-int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &owner, device; }
-int cuCtxSetCurrent(void *context) { return context ? OK : INVALID; }
-int cuCtxSynchronize(void) { return when_running(); }
 int cuMemAllocHost_v2(void **base, size_t length) { return (*base = malloc(length)) ? OK : 2; }
 int cuMemFreeHost(void *base) { return free(base), OK; }
 int cuGetErrorName(int result, const char **name) {
@@ -121,7 +87,7 @@ int cuGetErrorName(int result, const char **name) {
 }
 
 int cuMemcpyHtoD_v2(void *to, const void *from, size_t length) {
-    when_running();
+    CALL;
     memcpy(to, from, length);
     return OK;
 }
@@ -131,19 +97,24 @@ int cuMemcpyDtoH_v2(void *to, const void *from, size_t length) {
 }
 
 int cuModuleLoadData(const void **module, const char *image) {
+    if (*image != 0x7f && (*module = direct_module(image))) return fault("no-jit") ? 221 : OK;
     return (*module = *image == 0x7f ? load_counter() : image) ? OK : OUT_OF_MEMORY;
 }
 
+int cuModuleUnload(void) { return OK; }
+
 int cuModuleGetFunction(const void **function, const char *module, const char *name) {
+    if ((*function = direct_kernel(module, name))) return OK;
     return (*function = strstr(module, name)) ? OK : 500;
 }
 
-/* The counter's kernels, or else the one of experiments/measure/pattern.ptx. */
+/* The direct path's kernels, the counter's, or else the one of experiments/measure/pattern.ptx. */
 int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, void *stream, uint64_t **args, void **extra) {
+    CALL;
+    if (is_direct_kernel(function)) return queue_kernel(function, gx, stream, (void **)args);
     if (!function || !(gx && gy && gz && bx && by && bz) || shared || stream || extra)
         return INVALID;
-    when_running();
     if (launch_counter(function, args)) return OK;
     uint64_t *words = (uint64_t *)*args[0], *wrong = (uint64_t *)*args[3];
     for (uint64_t i = 0, count = *args[1], first = *args[2]; i < count; i++) {

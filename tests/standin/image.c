@@ -5,7 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 
-#include "standin.h"
+#include "gpu.h"
 
 #define CHUNK (2 * MIB)
 enum { PAGE = 4096, GAP = 3 * PAGE, MARK = 0x5a };
@@ -75,6 +75,7 @@ static int transfer(bool out) {
 }
 
 int checkpoint(void) {
+    await_calls();
     if (fault("no-staging")) { /* as with custom storage: the data goes where we cannot see */
         staging = NULL;
         close_devices();

@@ -1,0 +1,39 @@
+/* The program's contexts, each with our kernels loaded into it. That happens at its first large
+ * allocation: compiling PTX loads a library, which could hang inside a phase. */
+#pragma once
+#include "direct/claim.h"
+#include "direct/cuda.h"
+#include "direct/kernels.h"
+
+enum { MAX_CONTEXTS = 64, SURVEY_BATCH = 8192, CURSORS = 128 };
+
+/* Our own memory on the GPU. */
+struct workspace {
+    struct finding findings[SURVEY_BATCH];
+    uint32_t cursors[CURSORS];
+};
+
+struct context {
+    claim claim;
+    _Atomic(void *) handle; /* NULL: this entry is free */
+    atomic_bool usable;     /* set last; the rest does not change while it is */
+    bool primary;
+    int device;
+    uint8_t uuid[16];
+    void *survey, *size_up, *pack, *unpack;
+    uint64_t workspace;
+};
+
+extern struct context contexts[MAX_CONTEXTS];
+#define EACH_CONTEXT(c) for (struct context *c = contexts; c < contexts + MAX_CONTEXTS; c++)
+
+/* The calling thread's, which is set up if need be. NULL if we cannot work in it. */
+struct context *context_current(void);
+
+/* Why the last one could not be set up, or NULL. */
+const char *contexts_trouble(void);
+
+/* The claimed entry of a context that has ended. */
+void context_retire(struct context *context);
+
+void contexts_forget(void); /* in a forked child */

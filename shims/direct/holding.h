@@ -1,0 +1,14 @@
+/* The service thread's hold on the regions that it may move, and on their contexts. */
+#pragma once
+#include "direct/work.h"
+
+/* Holds all that can be moved now, and returns their bytes. The rest is left to the driver. */
+uint64_t hold_regions(void);
+
+/* Lets go of all of them. None may be away. */
+void let_go_of_regions(void);
+
+/* Has the keeper drop what it has of every region, or only of those that we do not hold. */
+void drop_chunks(const struct keeper *keeper, bool also_held);
+
+#define EACH_HELD_CONTEXT(c) EACH_CONTEXT(c) if (c->claim == service_thread)

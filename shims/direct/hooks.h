@@ -1,0 +1,15 @@
+/* What the hooks of the driver API share. They run on the program's own threads. */
+#pragma once
+#include "direct/regions.h"
+
+/* Whether new allocations should become regions. */
+bool hooks_adopt(void);
+
+/* Ends the claim on a region, if there is one, after a call that does something to it which we
+ * cannot follow. If that call succeeded, the region is never moved again. Returns `result`. */
+int region_leave_shared(struct region *region, int result);
+
+/* The first call that failed on backed memory and might have worked on the driver's, or NULL. */
+const char *hooks_refused_call(void);
+
+void backed_forget(void); /* in a forked child */

@@ -1,0 +1,114 @@
+#include "direct/refill.h"
+
+#include "direct/away.h"
+#include "direct/holding.h"
+#include "direct/ring.h"
+#include "record/recorder.h"
+
+/* With up to this many threads, pinning the copy in place beats copying it into the ring. */
+enum { FEW_THREADS = 4 };
+
+/* No region of this context before it is still away. */
+static struct region *next_to_map;
+
+/* Maps it, and has the GPU set its zeros beside the copies. */
+static bool ensure(struct work *work, struct region *region) {
+    if (!region->away) return true;
+    int result = region_map(region);
+    if (result == RESULT_OUT_OF_MEMORY)
+        return work_failed(work, "there is not enough free GPU memory", RESULT_OUT_OF_MEMORY);
+    if (!cuda_did(work, result)) return false;
+    region->away = false;
+    for (size_t at = 0, count = chunks_in(region); at < count; at++) {
+        size_t first = at;
+        while (at < count && region->chunks[at].encoding == CHUNK_ZEROS) at++;
+        if (at > first && !cuda_did(work, cuda.cuMemsetD32Async(
+                                              region->address + first * CHUNK_BYTES, 0,
+                                              (at - first) * CHUNK_BYTES / 4, work->side_stream)))
+            return false;
+    }
+    return true;
+}
+
+static bool map_ahead(struct work *work) {
+    for (; next_to_map < regions_end(); next_to_map++)
+        if (is_held(next_to_map) && next_to_map->context == work->context && next_to_map->away)
+            return ensure(work, next_to_map);
+    return true;
+}
+
+static bool map_rest(struct work *work) {
+    struct step_record record = {STEP_MAP, now_ns(), work->moves.count * CHUNK_BYTES,
+                                 .marks = work->marks};
+    while (!record.failed && next_to_map < regions_end()) record.failed = !map_ahead(work);
+    record.failed |= !work_finish_streams(work);
+    record_step(record);
+    return !record.failed;
+}
+
+static bool verify(struct work *work) {
+    struct moves moves = work->moves;
+    struct step_record record = {STEP_VERIFY, now_ns(), moves.count * CHUNK_BYTES,
+                                 .marks = work->marks};
+    bool ok = survey(work, moves, false);
+    for (const struct move *move = moves.each; ok && move < moves.each + moves.count; move++) {
+        const struct chunk *kept = move->kept, *found = &move->found;
+        if (kept->encoding == CHUNK_ZEROS
+                ? found->encoding != CHUNK_ZEROS
+                : memcmp(&kept->digest, &found->digest, sizeof kept->digest) != 0)
+            ok = work_failed(work, "a chunk came back with the wrong digest", RESULT_UNKNOWN);
+    }
+    record.failed = !ok;
+    record_step(record);
+    return ok;
+}
+
+/* Puts the moves that have data first, in their order, and returns those. */
+static struct moves with_data(struct moves moves) {
+    size_t count = 0;
+    for (struct move *move = moves.each; move < moves.each + moves.count; move++) {
+        if (move->kept->encoding == CHUNK_ZEROS) continue;
+        struct move other = moves.each[count];
+        moves.each[count++] = *move;
+        *move = other;
+    }
+    return (struct moves){moves.each, count, 0};
+}
+
+static bool refill_context(struct work *work) {
+    static const struct mapper mapper = {ensure, map_ahead};
+    struct moves data = with_data(work->moves);
+    bool in_place = work->keeper->locate && work->resources->threads <= FEW_THREADS;
+    next_to_map = regions_begin();
+    work->outcome->total += work->moves.count * CHUNK_BYTES;
+    work->outcome->zeros += (work->moves.count - data.count) * CHUNK_BYTES;
+    return (in_place ? in_place_in : ring_in)(work, data, &mapper) && map_rest(work) &&
+           verify(work) && away_apply_patches(work);
+}
+
+/* What was mapped so far is given back, so that a process that cannot run takes no room. If even
+ * that fails, the next try fills the region as it stands. */
+static void give_back(void) {
+    EACH_HELD_CONTEXT(context) {
+        struct thread_setting before;
+        cuda_enter(context->handle, &before);
+        EACH_REGION(region) {
+            if (is_held(region) && region->context == context && !region->away)
+                region->away = !region_unmap(region);
+        }
+        cuda_leave(&before);
+    }
+}
+
+bool refill(struct work *work) {
+    if (!keeper_did(work, work->keeper->begin(false, &work->key, work->resources))) return false;
+    bool ok = true;
+    EACH_HELD_CONTEXT(context) {
+        ok = work_enter(work, context) && refill_context(work);
+        if (!(ok &= work_leave(work))) break;
+    }
+    const char *why_not = work->keeper->end(ok);
+    if (!ok) keeper_did(work, why_not);
+    if (!ok) give_back();
+    return ok;
+}

@@ -1,0 +1,6 @@
+/* The way in: maps the held regions again, fills them, and checks them against their digests. */
+#pragma once
+#include "direct/work.h"
+
+/* After a failure, they are all away as before, and it can be tried again. */
+bool refill(struct work *work);

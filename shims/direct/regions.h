@@ -1,0 +1,60 @@
+/* The GPU memory that the direct path knows: one region for each physical allocation. */
+#pragma once
+#include "base/chunk.h"
+#include "direct/claim.h"
+#include "direct/cuda.h"
+
+enum region_kind {
+    REGION_FREE,
+    REGION_BACKED,  /* a cuMemAlloc of the program's, which we made with the virtual-memory API */
+    REGION_MAPPED,  /* the program made it with that API, and has our token for its handle */
+    REGION_RETIRED, /* freed, but the service thread has yet to drop its kept chunks */
+};
+
+/* The atomic members may be read to find a region. All else needs the claim. */
+struct region {
+    claim claim;
+    atomic_int kind;
+    _Atomic uint64_t address; /* 0 while it is not mapped, and once it is shared by its handle */
+    _Atomic uint64_t length;  /* whole chunks */
+    atomic_bool fixed;        /* something else knows its physical memory, so it must not move */
+    uint64_t handle;          /* the driver's; it changes at each refill */
+    struct allocation_properties properties;
+    struct context *context; /* of a backed one: its owner. Otherwise: the one that moves it */
+    uint32_t generation, references; /* of the token */
+
+    /* The service thread's own. */
+    struct chunk *chunks;        /* what the keeper has of it, or NULL */
+    uint8_t access[MAX_DEVICES]; /* as it was mapped */
+    bool away;
+};
+
+/* Every region that has been in use lies in this range. */
+struct region *regions_begin(void);
+struct region *regions_end(void);
+#define EACH_REGION(r) for (struct region *r = regions_begin(); r < regions_end(); r++)
+
+/* Each of these returns a claimed region, or NULL. */
+struct region *region_new(enum region_kind kind);
+struct region *region_at(uint64_t address);
+struct region *region_of_token(uint64_t token);
+
+/* Claims for `owner` all that overlap the range. */
+void regions_claim_range(uint64_t address, size_t length, const void *owner);
+
+uint64_t region_token(const struct region *region);
+bool is_token(uint64_t handle);
+
+static inline size_t chunks_in(const struct region *region) { return region->length / CHUNK_BYTES; }
+
+/* Both end the claim. */
+static inline void region_leave(struct region *region) { region->claim = NULL; }
+void region_retire(struct region *region);
+
+/* Gives it new physical memory at its address, with its `access`. A failure leaves none. */
+int region_map(struct region *region);
+
+/* Gives its physical memory back. After a failure it is still mapped. */
+int region_unmap(struct region *region);
+
+void regions_forget(void); /* in a forked child */

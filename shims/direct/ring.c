@@ -1,0 +1,232 @@
+#include "direct/ring.h"
+
+#include "base/codec.h"
+#include "direct/parallel.h"
+#include "record/recorder.h"
+
+enum { MAX_SLOTS = CURSORS / 2, MAX_COPIERS = 23 };
+enum { CHUNKS_PER_RECORD = 64 };
+/* A worker with nothing to do spins this long, and then naps. */
+#define SPIN_NS (200 * MICROSECOND)
+#define NAP_NS (50 * MICROSECOND)
+
+/* Move i uses slot i % slots. The GPU's side of the moves starts and ends in order. */
+static struct {
+    struct work *work;
+    struct moves moves;
+    bool out;
+    size_t slots;
+    char *memory;
+    uint64_t visible;
+    struct slot {
+        _Alignas(64) atomic_size_t copied; /* one more than the last move that a worker has done */
+        void *event;
+        unsigned packs; /* its two cursors take turns */
+    } each[MAX_SLOTS];
+    size_t started;                      /* on the GPU's side */
+    _Alignas(64) atomic_size_t finished; /* likewise */
+    _Alignas(64) atomic_size_t taken;    /* by workers */
+    _Alignas(64) atomic_bool stop, copy_failed;
+    struct step_record record;
+} ring;
+
+static struct slot *slot_of(size_t move) { return &ring.each[move % ring.slots]; }
+static size_t offset_of(size_t move) { return move % ring.slots * CHUNK_BYTES; }
+
+/* Returns whether there was a slot to copy. */
+static bool copy_one(void) {
+    size_t next = ring.taken, allowed = ring.finished + (ring.out ? 0 : ring.slots);
+    if (next >= smaller(allowed, ring.moves.count)) return false;
+    if (!atomic_compare_exchange_strong(&ring.taken, &next, next + 1)) return true;
+    const struct keeper *keeper = ring.work->keeper;
+    const struct chunk *chunk = ring.moves.each[next].kept;
+    char *buffer = ring.memory + offset_of(next);
+    if (ring.out ? keeper->put(chunk, buffer) : keeper->get(chunk, buffer))
+        slot_of(next)->copied = next + 1;
+    else ring.copy_failed = ring.stop = true;
+    return true;
+}
+
+static void copy_all(unsigned index) {
+    (void)index;
+    for (uint64_t idle_since = now_ns(); !ring.stop && ring.taken < ring.moves.count;) {
+        if (copy_one()) idle_since = now_ns();
+        else if (now_ns() - idle_since > SPIN_NS) nap(NAP_NS);
+        else
+            for (unsigned i = 0; i < 32; i++) relax();
+    }
+}
+
+bool pin(struct work *work, struct range range, uint64_t *visible) {
+    enum { DEVICE_MAP = 2 };
+    if (!cuda_did(work, cuda.cuMemHostRegister_v2(range.base, range.length, DEVICE_MAP)))
+        return false;
+    if (cuda_did(work, cuda.cuMemHostGetDevicePointer_v2(visible, range.base, 0))) return true;
+    cuda.cuMemHostUnregister(range.base);
+    return false;
+}
+
+static bool fault_slot(void *memory, size_t index, unsigned thread) {
+    (void)thread;
+    sys(SYS_madvise, (char *)memory + index * CHUNK_BYTES, CHUNK_BYTES, MADV_POPULATE_WRITE);
+    return true;
+}
+
+static uint64_t cursors(const struct work *work) {
+    return work->context->workspace + offsetof(struct workspace, cursors);
+}
+
+static bool open_ring(struct work *work, struct moves moves, bool out, unsigned copiers) {
+    enum { NO_TIMING = 2 };
+    memset(&ring, 0, sizeof ring);
+    ring.work = work;
+    ring.moves = moves;
+    ring.out = out;
+    ring.slots = smaller(smaller(copiers + 17, MAX_SLOTS), moves.count);
+    if (!(ring.memory = map_huge(ring.slots * CHUNK_BYTES)))
+        return work_failed(work, "host memory ran out", RESULT_OUT_OF_MEMORY);
+    in_parallel(ring.slots, (unsigned)smaller(copiers, ring.slots / 4), fault_slot, ring.memory);
+    uint64_t visible;
+    if (!pin(work, (struct range){ring.memory, ring.slots * CHUNK_BYTES}, &visible)) return false;
+    ring.visible = visible;
+    for (size_t i = 0; i < ring.slots; i++)
+        if (!cuda_did(work, cuda.cuEventCreate(&ring.each[i].event, NO_TIMING))) return false;
+    if (out &&
+        (!cuda_did(work, cuda.cuMemsetD32Async(cursors(work), 0, CURSORS, work->side_stream)) ||
+         !work_finish_streams(work)))
+        return false;
+    workers_start(&direct_workers, (unsigned)smaller(copiers, moves.count), copy_all);
+    ring.record = (struct step_record){STEP_TRANSFER, now_ns(), .marks = work->marks,
+                                       .threads = direct_workers.count};
+    return true;
+}
+
+static bool close_ring(struct work *work, bool ok) {
+    if (!ok) ring.stop = true;
+    while (!ring.stop && copy_one()) continue;
+    workers_join(&direct_workers, UINT64_MAX);
+    ok &= work_finish_streams(work);
+    if (ring.copy_failed)
+        ok = keeper_did(work, ring.out ? "a chunk could not be written to the store"
+                                       : "a chunk in the store is missing or damaged");
+    ring.record.failed = !ok;
+    if (ring.record.step) record_step(ring.record);
+    for (size_t i = 0; i < ring.slots; i++)
+        if (ring.each[i].event) cuda.cuEventDestroy_v2(ring.each[i].event);
+    if (ring.visible) cuda.cuMemHostUnregister(ring.memory);
+    unmap(ring.memory, ring.slots * CHUNK_BYTES);
+    return ok;
+}
+
+static void count_finished(struct work *work, const struct chunk *chunk) {
+    work->outcome->moved += chunk->length;
+    if (chunk->encoding == CHUNK_PACKED) work->outcome->packed += CHUNK_BYTES;
+    if (ring.record.length == CHUNKS_PER_RECORD * CHUNK_BYTES) {
+        record_step(ring.record);
+        ring.record.start_ns = now_ns();
+        ring.record.length = ring.record.moved = 0;
+    }
+    ring.record.length += CHUNK_BYTES;
+    ring.record.moved += chunk->length;
+    ring.finished++;
+}
+
+static void *stream_of(struct work *work, size_t index) { return work->streams[index % STREAMS]; }
+
+static bool start_out(struct work *work, size_t index) {
+    struct move *move = &ring.moves.each[index];
+    struct slot *slot = slot_of(index);
+    void *stream = stream_of(work, index);
+    if (move->found.encoding == CHUNK_PACKED) {
+        uint64_t to = ring.visible + offset_of(index);
+        uint64_t pair = cursors(work) + index % ring.slots * 2 * sizeof(uint32_t);
+        uint64_t cursor = pair + slot->packs % 2 * sizeof(uint32_t);
+        uint64_t next_cursor = pair + ++slot->packs % 2 * sizeof(uint32_t);
+        if (!launch(work, work->context->pack, TILES, 1, stream,
+                    (void *[]){&to, &move->address, &cursor, &next_cursor}))
+            return false;
+    } else if (!cuda_did(work, cuda.cuMemcpyDtoHAsync_v2(ring.memory + offset_of(index),
+                                                         move->address, CHUNK_BYTES, stream))) {
+        return false;
+    }
+    return cuda_did(work, cuda.cuEventRecord(slot->event, stream));
+}
+
+/* The GPU has filled the slot. */
+static bool finish_out(struct work *work, size_t index) {
+    struct move *move = &ring.moves.each[index];
+    const struct tile_entry *entries = (const void *)(ring.memory + offset_of(index));
+    move->found.length = CHUNK_BYTES;
+    if (move->found.encoding == CHUNK_PACKED) {
+        move->found.length = TILE_TABLE_BYTES;
+        for (size_t i = 0; i < TILES; i++) move->found.length += entries[i].length;
+    }
+    if (move->found.length > CHUNK_BYTES) { /* the sized-up tiles were not like the others */
+        move->found.encoding = CHUNK_RAW;
+        return start_out(work, index);
+    }
+    if (!keeper_did(work, work->keeper->reserve(&move->found, move->kept))) return false;
+    *move->kept = move->found;
+    count_finished(work, move->kept);
+    return true;
+}
+
+bool start_chunk_in(struct work *work, const struct move *move, const char *pinned,
+                    uint64_t visible, void *stream) {
+    uint64_t to = move->address;
+    uint32_t length = move->kept->length;
+    if (move->kept->encoding == CHUNK_PACKED)
+        return launch(work, work->context->unpack, TILES, 1, stream,
+                      (void *[]){&to, &visible, &length});
+    return cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(to, pinned, CHUNK_BYTES, stream));
+}
+
+static bool start_in(struct work *work, size_t index, const struct mapper *mapper) {
+    const struct move *move = &ring.moves.each[index];
+    void *stream = stream_of(work, index);
+    return mapper->ensure(work, move->region) &&
+           start_chunk_in(work, move, ring.memory + offset_of(index),
+                          ring.visible + offset_of(index), stream) &&
+           cuda_did(work, cuda.cuEventRecord(slot_of(index)->event, stream));
+}
+
+static bool may_start(size_t index) {
+    if (index == ring.moves.count) return false;
+    if (!ring.out) return slot_of(index)->copied == index + 1;
+    return index < ring.slots || slot_of(index)->copied == index - ring.slots + 1;
+}
+
+/* Without a mapper, the moves go out. */
+static bool turn(struct work *work, struct moves moves, const struct mapper *mapper) {
+    if (!moves.count) return true;
+    unsigned copiers = (unsigned)smaller(work->resources->threads - 1, MAX_COPIERS);
+    uint64_t began = now_ns();
+    bool ok = open_ring(work, moves, !mapper, copiers);
+    /* While this thread copies, it leaves the GPU waiting. That pays only if copiers are scarce. */
+    bool helps = direct_workers.count < 4;
+    while (ok && !ring.stop && ring.finished < moves.count) {
+        size_t oldest = ring.finished;
+        int result = RESULT_NOT_READY;
+        if (may_start(ring.started)) {
+            ok = mapper ? start_in(work, ring.started, mapper) : start_out(work, ring.started);
+            ring.started++;
+        } else if (oldest < ring.started && !(result = cuda.cuEventQuery(slot_of(oldest)->event))) {
+            if (mapper) count_finished(work, moves.each[oldest].kept);
+            else ok = finish_out(work, oldest);
+        } else if (result != RESULT_NOT_READY) {
+            ok = cuda_did(work, result);
+        } else if (!helps || !copy_one()) {
+            if (mapper) ok = mapper->map_ahead(work);
+            if (helps) sys(SYS_sched_yield);
+        }
+    }
+    ok = close_ring(work, ok);
+    work->outcome->transfer_ns += now_ns() - began;
+    return ok;
+}
+
+bool ring_out(struct work *work, struct moves moves) { return turn(work, moves, NULL); }
+
+bool ring_in(struct work *work, struct moves moves, const struct mapper *mapper) {
+    return turn(work, moves, mapper);
+}

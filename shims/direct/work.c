@@ -1,0 +1,124 @@
+#include "direct/work.h"
+
+#include "base/codec.h"
+#include "base/digest.h"
+
+const char service_thread[1];
+
+bool work_failed(struct work *work, const char *why, uint32_t result) {
+    if (work->outcome->why_not) return false;
+    work->outcome->why_not = why;
+    work->outcome->result = result;
+    return false;
+}
+
+bool keeper_did(struct work *work, const char *why_not) {
+    if (!why_not) return true;
+    if (work->outcome->keeper_failed) work->outcome->why_not = why_not; /* its `end` knows best */
+    work->outcome->keeper_failed = true;
+    return work_failed(work, why_not, RESULT_OPERATING_SYSTEM);
+}
+
+bool cuda_did(struct work *work, int result) {
+    if (result == RESULT_OUT_OF_MEMORY)
+        return work_failed(work, "the driver ran out of memory", RESULT_OUT_OF_MEMORY);
+    return !result || work_failed(work, "one of our calls to the driver failed", RESULT_UNKNOWN);
+}
+
+static bool list_moves(struct work *work) {
+    struct moves *moves = &work->moves;
+    EACH_REGION(region) {
+        if (is_held(region) && region->context == work->context) moves->room += chunks_in(region);
+    }
+    if (moves->room && !(moves->each = map_zeros(moves->room * sizeof *moves->each)))
+        return work_failed(work, "host memory ran out", RESULT_OUT_OF_MEMORY);
+    EACH_REGION(region) {
+        if (!is_held(region) || region->context != work->context) continue;
+        for (size_t i = 0; i < chunks_in(region); i++)
+            moves->each[moves->count++] = (struct move){
+                .address = region->address + i * CHUNK_BYTES, region, &region->chunks[i]};
+    }
+    return true;
+}
+
+bool work_enter(struct work *work, struct context *context) {
+    enum { NON_BLOCKING = 1 };
+    work->context = context;
+    bool ok = cuda_did(work, cuda_enter(context->handle, &work->before));
+    for (size_t i = 0; ok && i < STREAMS; i++)
+        ok = cuda_did(work, cuda.cuStreamCreate(&work->streams[i], NON_BLOCKING));
+    return ok && cuda_did(work, cuda.cuStreamCreate(&work->side_stream, NON_BLOCKING)) &&
+           list_moves(work);
+}
+
+static void **stream_at(struct work *work, size_t index) {
+    return index < STREAMS ? &work->streams[index] : &work->side_stream;
+}
+
+bool work_finish_streams(struct work *work) {
+    bool ok = true;
+    for (size_t i = 0; i <= STREAMS; i++)
+        if (*stream_at(work, i))
+            ok &= cuda_did(work, cuda.cuStreamSynchronize(*stream_at(work, i)));
+    return ok;
+}
+
+bool work_leave(struct work *work) {
+    bool ok = work_finish_streams(work);
+    for (size_t i = 0; i <= STREAMS; i++) {
+        if (*stream_at(work, i)) cuda.cuStreamDestroy_v2(*stream_at(work, i));
+        *stream_at(work, i) = NULL;
+    }
+    unmap(work->moves.each, work->moves.room * sizeof *work->moves.each);
+    work->moves = (struct moves){0};
+    cuda_leave(&work->before);
+    return ok;
+}
+
+bool launch(struct work *work, void *kernel, unsigned width, unsigned height, void *stream,
+            void **arguments) {
+    return cuda_did(work, cuda.cuLaunchKernel(kernel, width, height, 1, BLOCK_THREADS, 1, 1, 0,
+                                              stream, arguments, NULL));
+}
+
+static enum encoding suitable(const struct finding *finding, bool sized_up) {
+    /* Of the 8 bits of a high byte. With more, packing would save under 8% of the chunk. */
+    const uint32_t most_bits = SIZED_UP_TILES * SAMPLES * 27 / 4;
+    if (!finding->has_data) return CHUNK_ZEROS;
+    return sized_up && finding->sampled_bits <= most_bits ? CHUNK_PACKED : CHUNK_RAW;
+}
+
+static bool survey_batch(struct work *work, struct move *moves, uint32_t count, bool size_up) {
+    enum {
+        MOST_ROWS = 33
+    }; /* each draws the keys again; this many fill 132 multiprocessors evenly */
+    static struct finding findings[SURVEY_BATCH];
+    struct context *context = work->context;
+    size_t length = count * sizeof *findings;
+    void *stream = work->side_stream, *arguments[] = {&context->workspace, &count, &work->key};
+    for (size_t i = 0; i < count; i++) findings[i] = (struct finding){.address = moves[i].address};
+    if (!cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(context->workspace, findings, length, stream)) ||
+        !launch(work, context->survey, DIGEST_SLICES, (unsigned)smaller(count, MOST_ROWS), stream,
+                arguments) ||
+        (size_up && !launch(work, context->size_up, count, SIZED_UP_TILES, stream, arguments)) ||
+        !cuda_did(work, cuda.cuMemcpyDtoHAsync_v2(findings, context->workspace, length, stream)) ||
+        !cuda_did(work, cuda.cuStreamSynchronize(stream)))
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        struct chunk *found = &moves[i].found;
+        *found = (struct chunk){.encoding = suitable(&findings[i], size_up)};
+        memcpy(found->digest.words, findings[i].sums, sizeof found->digest);
+        /* Even zeros have a digest. A kernel that never ran must not pass for having found them. */
+        if (!(findings[i].sums[0] | findings[i].sums[1]))
+            return work_failed(work, "the digest kernel left no result", RESULT_UNKNOWN);
+    }
+    return true;
+}
+
+bool survey(struct work *work, struct moves moves, bool size_up) {
+    for (size_t at = 0; at < moves.count; at += SURVEY_BATCH)
+        if (!survey_batch(work, moves.each + at, (uint32_t)smaller(SURVEY_BATCH, moves.count - at),
+                          size_up))
+            return false;
+    return true;
+}

@@ -1,0 +1,137 @@
+"""Memory on the direct path behaves as the driver's own does."""
+
+import subprocess
+
+import pytest
+
+from support.direct import Program
+from support.standin import MIB, wait_for
+
+
+def test_handles_outlast_cycles(card):
+    program = Program(card)
+    kept, released = program("create(4), create(2)")
+    assert program(f"release(handles[{released}])") == 0
+    assert program.cycle()[0].total_bytes == 6 * MIB
+    moved = program(f"remap({kept})")
+    assert program(f"retain({moved + 9}) == handles[{moved}]")
+    assert program.cycle(park=True)[0].total_bytes == 6 * MIB
+    assert program(f"[release(handles[{moved}]) for _ in range(3)]") == [0, 0, 1]
+    program(f"unmap({moved}) and unmap({released}) and None")
+    assert program.order().tracked_bytes == 0
+
+
+def test_what_is_unmapped_or_mapped_twice_is_left_to_the_driver(card):
+    program = Program(card)
+    hidden, twice, _ = program("create(2), create(2), allocate(2)")
+    program(f"(data := unmap({hidden})) and None")
+    alias = program(f"map_handle(handles[{twice}], CHUNK)")
+    assert program.cycle()[0].total_bytes == 2 * MIB
+    assert program(f"read(map_handle(handles[{hidden}], CHUNK), CHUNK) == data")
+    program(f"flip({twice}, 77)")
+    assert program(f"read({alias}, CHUNK) == blocks[{twice}]")
+
+
+def test_exported_memory_never_moves(world):
+    program = Program(world)
+    address, _ = program("create(2), allocate(2)")
+    program(
+        f"call('cuMemExportToShareableHandle', byref(theirs := u64()), u64(handles[{address}]))"
+    )
+    assert program.cycle(park=True)[0].total_bytes == 2 * MIB
+    program(f"flip({address}, 1)")
+    assert program(f"read(theirs.value, CHUNK) == blocks[{address}]")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "'cuMemGetHandleForAddressRange', None, u64(a), u64(CHUNK)",
+        "'cuMulticastBindAddr', 0, 0, u64(a), u64(CHUNK)",
+        "'cuMulticastBindMem', 0, 0, u64(handles[a])",
+    ],
+)
+def test_memory_that_a_device_may_know_never_moves(world, call):
+    program = Program(world)
+    program(f"(a := create(2)), allocate(4), call({call})")
+    assert program.cycle()[0].total_bytes == 4 * MIB
+
+
+def test_a_call_that_fails_because_of_us_is_explained_once(card):
+    program = Program(card, stderr=subprocess.PIPE)
+    address = program("allocate(2)")
+    for _ in range(2):
+        assert program(f"cuda.cuIpcGetMemHandle(ctypes.create_string_buffer(64), u64({address}))")
+    assert program(f"retain({address})") == 1
+    assert program.order().refused_call == "cuIpcGetMemHandle"
+    assert program.cycle(park=True)[0].total_bytes == 2 * MIB
+    program.finish()
+    assert program.popen.stderr.read().count("cuIpcGetMemHandle failed") == 1
+
+
+def test_every_way_to_free(card):
+    program = Program(card, keep=1)
+    plain, ordered, _ = program("allocate(2), allocate(4), allocate(8)")
+    program.cycle(park=True)
+    program(
+        f"free({plain}), call('cuMemFreeAsync', u64({ordered}), None), blocks.pop({ordered}) and 0"
+    )
+    assert program(f"cuda.cuMemFree_v2(u64({plain}))") != 0
+    assert program.cycle(park=True)[0].total_bytes == program.order().host_bytes == 8 * MIB
+
+
+def test_several_contexts_and_their_ends(card):
+    program = Program(card)
+    program("allocate(2)")
+    second, theirs = program("new_context(), allocate(4)")
+    assert program.cycle()[0].total_bytes == 6 * MIB
+    program(f"call('cuCtxDestroy_v2', c_void_p({second})), blocks.pop({theirs}) and 0, primary()")
+    assert program.cycle(park=True)[0].total_bytes == 2 * MIB
+    program("call('cuDevicePrimaryCtxReset_v2', 0), blocks.clear()")
+    assert program.order().tracked_bytes == 0
+    program("primary(), allocate(8)")
+    assert program.cycle(park=True)[0].total_bytes == 8 * MIB
+
+
+def test_two_gpus_with_peer_access(world):
+    world.set("devices", 2)
+    program = Program(world)
+    before = program("allocate(2)")
+    program("primary(1), allocate(4), call('cuCtxEnablePeerAccess', c_void_p(context), 0)")
+    after = program("primary(0) and allocate(2)")
+    program.do("lock", "checkpoint")
+    assert list(program.order().away.values()) == [4 * MIB, 4 * MIB]
+    program.do("restore", "unlock")
+    assert program.intact() and program(f"access({before}, 1), access({after}, 1)") == (3, 3)
+
+
+def test_a_thread_caught_in_an_allocation_holds_nothing_up(world):
+    program = Program(world)
+    program("allocate(4)")
+    world.faults("hold-map")
+    program.send("allocate(2)")
+    world.holding()
+    program.do("lock")
+    world.faults()
+    program.do("checkpoint", "restore", "unlock")
+    assert program.popen.stdout.readline() and program.intact()
+    assert program.order().outcomes["checkpoint"].total_bytes == 4 * MIB
+
+
+def test_a_free_waits_until_the_memory_is_back(world):
+    program = Program(world)
+    address, _ = program("allocate(4), allocate(2)")
+    program.do("lock", "park")
+    program.send(f"free({address})")
+    program.do("checkpoint", "restore", "unlock")
+    wait_for(lambda: program.order().tracked_bytes == 2 * MIB)
+    assert program.popen.stdout.readline() == "None\n" and program.intact()
+
+
+def test_a_forked_child_takes_nothing_along(world):
+    program = Program(world, keep=1)
+    program("allocate(64)")
+    program.cycle()
+    pages = "int(open('/proc/self/statm').read().split()[1])"
+    assert program(f"(ours := {pages}) and in_child(lambda: (ours - {pages}) >> 8)") >= 64
+    assert program.cycle()[0].moved_bytes == 0

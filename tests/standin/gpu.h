@@ -1,0 +1,68 @@
+/* What the parts of the stand-in's driver API share. Its faults:
+ *   fail-call-NAME;   that function fails, with 2 if the fault "as-oom" is there too, or else 999
+ *   capturing         a graph capture is under way, so a thread that is not relaxed gets 900
+ *   flip-on-the-way   each asynchronous copy of a whole chunk to the GPU changes one bit
+ *   no-jit            PTX with the direct path's kernels does not compile
+ * The world's file "fail-nth" makes that call of the service thread's fail, counted from when the
+ * number last changed. */
+#pragma once
+#include "standin.h"
+
+enum { INVALID_CONTEXT = 201, NOT_SUPPORTED_CALL = 801, CAPTURING = 900, UNKNOWN_ERROR = 999 };
+enum { MAX_DEVICES = 2 };
+
+/* Calls run one at a time, and only while the process runs: but the lock lets the service thread
+ * through, as the real one does. `begin_call` returns the failure that a fault asks for. */
+int begin_call(const char *name);
+void end_call(int *result);
+#define CALL_AS(name)                                                  \
+    __attribute__((cleanup(end_call))) int failure = begin_call(name); \
+    if (failure) return failure
+#define CALL CALL_AS(__func__)
+
+void await_calls(void); /* that began before the lock */
+void reset_calls(void);
+
+/* Defines an exported function in the real driver's way: a stub that calls through a table. */
+#if defined(__x86_64__) && !defined(PLAIN_FUNCTIONS)
+#define STUB(name, ...)                                                                            \
+    static int do_##name(__VA_ARGS__);                                                             \
+    __attribute__((used, visibility("hidden"))) void *slot_##name = do_##name;                     \
+    __asm__(".pushsection .text\n.globl " #name "\n.type " #name ", @function\n" #name             \
+            ":\nsub $8, %rsp\ncmpl $0x321cba00, slot_" #name                                       \
+            "(%rip)\npush 16(%rsp)\n"                                                              \
+            "pop (%rsp)\ncall *slot_" #name "(%rip)\nadd $8, %rsp\nret\n.size " #name ", .-" #name \
+            "\n.popsection");                                                                      \
+    static int do_##name(__VA_ARGS__)
+#else
+#define STUB(name, ...) int name(__VA_ARGS__)
+#endif
+
+/* contexts.c */
+struct context {
+    int device, references;
+};
+extern __thread struct context *current_context;
+void reset_contexts(void);
+
+/* memory.c */
+int allocate(char **base, size_t length);
+void reset_memory(void);
+bool is_pinned(const void *start, size_t length);
+
+/* kernels.c */
+const void *direct_module(const char *image);
+const void *direct_kernel(const void *module, const char *name);
+int queue_kernel(const void *kernel, unsigned width, void *stream, void **arguments);
+bool is_direct_kernel(const void *kernel);
+
+/* streams.c */
+struct operation {
+    void (*run)(const struct operation *);
+    char *to;
+    const char *from;
+    size_t length;
+    uint64_t more[4];
+};
+int queue(void *stream, struct operation operation);
+bool streams_or_events_exist(void);

@@ -1,0 +1,244 @@
+/* GPU memory, which is shared anonymous memory. The virtual-memory API maps it a second time. */
+#include <sys/mman.h>
+
+#include "gpu.h"
+
+#define GRANULE (2 * MIB)
+enum { MAX_PINNED = 256, POISON = 0xdb, READ_WRITE = 3, FIRST_HANDLE = 0x1000 };
+
+struct properties {
+    int type, handle_types, location_type, device;
+    uint64_t rest[2];
+};
+
+static struct physical {
+    char *base;
+    size_t length;
+    unsigned handles, mappings;
+    struct properties properties;
+} physicals[MAX_ALLOCATIONS];
+
+static struct mapping {
+    char *base;
+    size_t length;
+    struct physical *of;
+    uint8_t access[MAX_DEVICES];
+} mappings[MAX_ALLOCATIONS];
+
+static struct allocation pinned[MAX_PINNED];
+struct allocation allocations[MAX_ALLOCATIONS];
+
+#define EACH(item, array) \
+    for (__typeof__(&*array) item = array; item < array + sizeof array / sizeof *array; item++)
+
+void reset_memory(void) {
+    memset(allocations, 0, sizeof allocations);
+    memset(physicals, 0, sizeof physicals);
+    memset(mappings, 0, sizeof mappings);
+    memset(pinned, 0, sizeof pinned);
+}
+
+int allocate(char **base, size_t length) {
+    if (length > free_memory()) return OUT_OF_MEMORY;
+    EACH(a, allocations) {
+        if (a->base) continue;
+        *base = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        if (*base == MAP_FAILED) break;
+        *a = (struct allocation){*base, length};
+        rm_alloc(0x40);
+        return OK;
+    }
+    return OUT_OF_MEMORY;
+}
+
+static int deallocate(char *base) {
+    EACH(a, allocations) {
+        if (!base || a->base != base) continue;
+        munmap(base, a->length);
+        a->base = NULL;
+        rm_free();
+        return OK;
+    }
+    return INVALID;
+}
+
+STUB(cuMemAlloc_v2, char **base, size_t length) {
+    CALL;
+    return allocate(base, length);
+}
+
+STUB(cuMemFree_v2, char *base) {
+    CALL;
+    return deallocate(base);
+}
+
+STUB(cuMemFreeAsync, char *base, __attribute__((unused)) void *stream) {
+    CALL;
+    return deallocate(base);
+}
+
+STUB(cuMemFreeAsync_ptsz, char *base, __attribute__((unused)) void *stream) {
+    CALL;
+    return deallocate(base);
+}
+
+int cuMemGetAllocationGranularity(size_t *granularity) { return *granularity = GRANULE, OK; }
+
+int cuMemAddressReserve(char **base, size_t length) {
+    CALL;
+    char *room = mmap(NULL, length + GRANULE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return OUT_OF_MEMORY;
+    *base = room + -(uintptr_t)room % GRANULE;
+    munmap(room, *base - room);
+    munmap(*base + length, room + GRANULE - *base);
+    return OK;
+}
+
+int cuMemAddressFree(char *base, size_t length) { return munmap(base, length) ? INVALID : OK; }
+
+static struct physical *physical_of(uint64_t handle) {
+    handle -= FIRST_HANDLE;
+    return handle < MAX_ALLOCATIONS && physicals[handle].handles ? &physicals[handle] : NULL;
+}
+
+static struct mapping *mapping_at(const char *address) {
+    EACH(m, mappings) if (m->base && (size_t)(address - m->base) < m->length) return m;
+    return NULL;
+}
+
+static void free_if_unused(struct physical *physical) {
+    if (physical->handles || physical->mappings) return;
+    deallocate(physical->base);
+    physical->base = NULL;
+    publish_holdings(true);
+}
+
+/* Handles are used in turn, so that a refill gives new ones. New memory is not zeros. */
+STUB(cuMemCreate, uint64_t *handle, size_t length, const struct properties *properties) {
+    static unsigned next;
+    CALL;
+    char *base;
+    int result = length % GRANULE ? INVALID : allocate(&base, length);
+    if (result) return result;
+    while (physicals[next = (next + 1) % MAX_ALLOCATIONS].base) continue;
+    physicals[next] = (struct physical){memset(base, POISON, length), length, 1, 0, *properties};
+    *handle = FIRST_HANDLE + next;
+    publish_holdings(true);
+    return OK;
+}
+
+STUB(cuMemRelease, uint64_t handle) {
+    CALL;
+    struct physical *physical = physical_of(handle);
+    if (!physical) return INVALID;
+    physical->handles--;
+    free_if_unused(physical);
+    return OK;
+}
+
+STUB(cuMemMap, char *base, size_t length, size_t offset, uint64_t handle) {
+    hold("hold-map"); /* part of the way through an allocation */
+    CALL;
+    struct physical *physical = physical_of(handle);
+    if (!physical || offset || length > physical->length || mapping_at(base)) return INVALID;
+    EACH(m, mappings) {
+        if (m->base) continue;
+        if (mremap(physical->base, 0, length, MREMAP_MAYMOVE | MREMAP_FIXED, base) != base) abort();
+        mprotect(base, length, PROT_NONE);
+        *m = (struct mapping){base, length, physical, {0}};
+        physical->mappings++;
+        return OK;
+    }
+    return OUT_OF_MEMORY;
+}
+
+STUB(cuMemUnmap, char *base, size_t length) {
+    CALL;
+    if (!mapping_at(base)) return INVALID;
+    mmap(base, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    EACH(m, mappings) {
+        if (!m->base || (size_t)(m->base - base) >= length) continue;
+        m->base = NULL;
+        m->of->mappings--;
+        free_if_unused(m->of);
+    }
+    return OK;
+}
+
+int cuMemSetAccess(char *base, size_t length, const int (*rights)[3], size_t count) {
+    CALL;
+    EACH(m, mappings) {
+        if (!m->base || (size_t)(m->base - base) >= length) continue;
+        for (size_t i = 0; i < count; i++) m->access[rights[i][1]] = rights[i][2];
+        mprotect(m->base, m->length, m->access[m->of->properties.device]);
+    }
+    return mapping_at(base) ? OK : INVALID;
+}
+
+int cuMemGetAccess(uint64_t *flags, const int *location, char *address) {
+    CALL;
+    struct mapping *mapping = mapping_at(address);
+    return mapping ? *flags = mapping->access[location[1]], OK : INVALID;
+}
+
+STUB(cuMemRetainAllocationHandle, uint64_t *handle, char *address) {
+    CALL;
+    struct mapping *mapping = mapping_at(address);
+    if (!mapping) return INVALID;
+    mapping->of->handles++;
+    return *handle = FIRST_HANDLE + (mapping->of - physicals), OK;
+}
+
+STUB(cuMemGetAllocationPropertiesFromHandle, struct properties *properties, uint64_t handle) {
+    return physical_of(handle) ? *properties = physical_of(handle)->properties, OK : INVALID;
+}
+
+/* What it gives is a second address of the physical memory, as an importer would have. */
+STUB(cuMemExportToShareableHandle, char **shareable, uint64_t handle) {
+    return physical_of(handle) ? *shareable = physical_of(handle)->base, OK : INVALID;
+}
+
+#define UNUSED __attribute__((unused))
+STUB(cuMulticastBindMem, UNUSED uint64_t group, UNUSED size_t at, uint64_t handle) {
+    return physical_of(handle) ? OK : INVALID;
+}
+STUB(cuMulticastBindAddr, void) { return OK; }
+STUB(cuMemGetHandleForAddressRange, void) { return OK; }
+STUB(cuIpcGetMemHandle, UNUSED void *handle, char *address) {
+    return mapping_at(address) ? INVALID : OK;
+}
+STUB(cuPointerSetAttribute, UNUSED void *value, UNUSED int attribute, char *address) {
+    return mapping_at(address) ? NOT_SUPPORTED_CALL : OK;
+}
+
+bool is_pinned(const void *start, size_t length) {
+    EACH(p, pinned) {
+        size_t offset = (const char *)start - p->base;
+        if (p->base && offset < p->length && length <= p->length - offset) return true;
+    }
+    return false;
+}
+
+int cuMemHostRegister_v2(char *base, size_t length) {
+    CALL;
+    if (is_pinned(base, 1) || is_pinned(base + length - 1, 1)) return 712;
+    EACH(p, pinned) if (!p->base) return *p = (struct allocation){base, length}, OK;
+    return OUT_OF_MEMORY;
+}
+
+int cuMemHostUnregister(char *base) {
+    EACH(p, pinned) if (p->base == base) return p->base = NULL, OK;
+    return INVALID;
+}
+
+int cuMemHostGetDevicePointer_v2(char **visible, char *base) {
+    CALL;
+    return is_pinned(*visible = base, 1) ? OK : INVALID;
+}
+
+/* Not in the real driver: pinned ranges, streams and events that nobody gave back. */
+int standin_leftovers(void) {
+    int count = streams_or_events_exist();
+    EACH(p, pinned) count += p->base != NULL;
+    return count;
+}

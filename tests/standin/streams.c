@@ -1,0 +1,113 @@
+/* Streams are as late as they may be: work is done only when somebody waits for it, and an event
+ * is never ready the first time that it is asked. */
+#include "gpu.h"
+
+enum { MAX_STREAMS = 8, MAX_EVENTS = 128, DEPTH = 128 };
+
+static struct stream {
+    bool used;
+    size_t queued, done;
+    struct operation operations[DEPTH];
+} streams[MAX_STREAMS];
+
+static struct event {
+    bool used, asked;
+    struct stream *stream;
+    size_t after;
+} events[MAX_EVENTS];
+
+static void run_until(struct stream *stream, size_t count) {
+    for (; stream && stream->done < count; stream->done++) {
+        struct operation *operation = &stream->operations[stream->done % DEPTH];
+        operation->run(operation);
+    }
+}
+
+int queue(void *handle, struct operation operation) {
+    struct stream *stream = handle;
+    if (!current_context) return INVALID_CONTEXT;
+    if (!stream) return operation.run(&operation), OK;
+    if (stream->queued - stream->done == DEPTH) run_until(stream, stream->done + 1);
+    stream->operations[stream->queued++ % DEPTH] = operation;
+    return OK;
+}
+
+bool streams_or_events_exist(void) {
+    bool any = false;
+    for (unsigned i = 0; i < MAX_STREAMS; i++) any |= streams[i].used;
+    for (unsigned i = 0; i < MAX_EVENTS; i++) any |= events[i].used;
+    return any;
+}
+
+int cuStreamCreate(struct stream **created) {
+    CALL;
+    for (struct stream *s = streams; s < streams + MAX_STREAMS; s++)
+        if (!s->used) return (*created = s)->used = true, OK;
+    return OUT_OF_MEMORY;
+}
+
+/* Even when it is made to fail, the work is over afterwards, as after a real error. */
+int cuStreamSynchronize(struct stream *stream) {
+    __attribute__((cleanup(end_call))) int failure = begin_call(__func__);
+    if ((uintptr_t)stream > 2) run_until(stream, stream->queued);
+    return failure;
+}
+
+int cuStreamDestroy_v2(struct stream *stream) {
+    if (stream->done != stream->queued) abort(); /* its memory is about to go */
+    return stream->used = false, OK;
+}
+
+int cuEventCreate(struct event **created) {
+    CALL;
+    for (struct event *e = events; e < events + MAX_EVENTS; e++)
+        if (!e->used) return *(*created = e) = (struct event){.used = true}, OK;
+    return OUT_OF_MEMORY;
+}
+
+int cuEventRecord(struct event *event, struct stream *stream) {
+    CALL;
+    return *event = (struct event){true, false, stream, stream->queued}, OK;
+}
+
+int cuEventQuery(struct event *event) {
+    if (!event->asked) return event->asked = true, NOT_READY;
+    CALL;
+    run_until(event->stream, event->after);
+    return OK;
+}
+
+int cuEventDestroy_v2(struct event *event) { return event->used = false, OK; }
+
+static void copy(const struct operation *o) { mempcpy(o->to, o->from, o->length); }
+static void fill(const struct operation *o) { memset(o->to, (int)o->more[0], o->length); }
+
+static void copy_in(const struct operation *o) {
+    copy(o);
+    if (o->length == 2 * MIB && fault("flip-on-the-way")) o->to[o->length / 3] ^= 4;
+}
+
+int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t length, void *stream) {
+    CALL;
+    return queue(stream, (struct operation){copy, to, from, length, {0}});
+}
+
+/* With pageable memory, these two are over when they return. */
+int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t length, struct stream *stream) {
+    CALL;
+    int result = queue(stream, (struct operation){copy, to, from, length, {0}});
+    if (!is_pinned(to, length)) run_until(stream, stream->queued);
+    return result;
+}
+
+int cuMemcpyHtoDAsync_v2(char *to, const char *from, size_t length, struct stream *stream) {
+    CALL;
+    int result = queue(stream, (struct operation){copy_in, to, from, length, {0}});
+    if (!is_pinned(from, length)) run_until(stream, stream->queued);
+    return result;
+}
+
+int cuMemsetD32Async(char *to, unsigned value, size_t count, void *stream) {
+    CALL;
+    return value ? INVALID : queue(stream, (struct operation){fill, to, NULL, 4 * count, {0}});
+}

@@ -1,0 +1,214 @@
+"""A CUDA program for the direct path's tests, on the stand-in or on a GPU.
+
+It prints its pid, then evaluates each line that it reads. `blocks` has what each allocation
+should hold.
+"""
+
+import ctypes
+import os
+import random
+import struct
+import sys
+import threading
+from ctypes import byref, c_void_p
+from ctypes import c_uint64 as u64
+
+MIB = 1 << 20
+CHUNK = 2 * MIB
+cuda = ctypes.CDLL("libcuda.so.1")
+blocks, handles = {}, {}
+rng = random.Random(1)
+
+
+def call(name, *arguments):
+    result = getattr(cuda, name)(*arguments)
+    assert result == 0, (name, result)
+
+
+def floats(kind, count=30011):
+    values = [rng.gauss(0, 0.02) for _ in range(count)]
+    if kind == "fp16":
+        return struct.pack(f"<{count}e", *values)
+    return b"".join(struct.pack("<f", value)[2:] for value in values)
+
+
+def made(kind, length):
+    if kind == "deceptive":  # floats only in the tiles that are sized up
+        tile = made("bf16", 16384)
+        tiles = (tile if i % 32 == 16 else rng.randbytes(16384) for i in range(length // 16384))
+        return b"".join(tiles)
+    unit = {"zeros": lambda: bytes(1), "random": lambda: rng.randbytes(65521)}
+    pattern = unit.get(kind, lambda: floats(kind))()
+    return (pattern * (length // len(pattern) + 1))[:length]
+
+
+def write(address, data):
+    call("cuMemcpyHtoD_v2", u64(address), bytes(data), u64(len(data)))
+    call("cuStreamSynchronize", None)
+
+
+def read(address, length):
+    data = ctypes.create_string_buffer(length)
+    call("cuMemcpyDtoH_v2", data, u64(address), u64(length))
+    return data.raw
+
+
+def fill(address, kind, length=None):
+    blocks[address] = bytearray(made(kind, length or len(blocks[address])))
+    write(address, blocks[address])
+    return address
+
+
+def raw_allocation(length):
+    address = u64()
+    call("cuMemAlloc_v2", byref(address), u64(length))
+    return address.value
+
+
+def allocate(mib, kind="random"):
+    return fill(raw_allocation(int(mib * MIB)), kind, int(mib * MIB))
+
+
+def free(address):
+    del blocks[address]
+    call("cuMemFree_v2", u64(address))
+
+
+def map_handle(handle, length, address=None):
+    base = u64(address or 0)
+    if not address:
+        call("cuMemAddressReserve", byref(base), u64(length), u64(0), u64(0), u64(0))
+    call("cuMemMap", base, u64(length), u64(0), u64(handle), u64(0))
+    call("cuMemSetAccess", base, u64(length), struct.pack("3i", 1, 0, 3), u64(1))
+    handles[base.value] = handle
+    return base.value
+
+
+def create(mib, kind="random"):
+    """Memory that the program maps itself, and could export as a descriptor."""
+    handle = u64()
+    call("cuMemCreate", byref(handle), u64(mib * MIB), struct.pack("4i16x", 1, 1, 1, 0), u64(0))
+    return fill(map_handle(handle.value, mib * MIB), kind, mib * MIB)
+
+
+def unmap(address):
+    call("cuMemUnmap", u64(address), u64(len(blocks[address])))
+    return blocks.pop(address)
+
+
+def remap(address):
+    """To another address, by the handle that the program has had from the start."""
+    data = unmap(address)
+    blocks[moved := map_handle(handles[address], len(data))] = data
+    return moved
+
+
+def release(handle):
+    return cuda.cuMemRelease(u64(handle))
+
+
+def retain(address):
+    handle = u64()
+    return cuda.cuMemRetainAllocationHandle(byref(handle), u64(address)) or handle.value
+
+
+def access(address, device):
+    flags = u64()
+    call("cuMemGetAccess", byref(flags), struct.pack("2i", 1, device), u64(address))
+    return flags.value
+
+
+def flip(address, bit):
+    at = bit // 8
+    blocks[address][at] ^= 1 << bit % 8
+    write(address + at, blocks[address][at : at + 1])
+
+
+def check():
+    """How many allocations have changed."""
+    return sum(read(address, len(data)) != data for address, data in blocks.items())
+
+
+def primary(device=0):
+    context = c_void_p()
+    call("cuDevicePrimaryCtxRetain", byref(context), device)
+    call("cuCtxSetCurrent", context)
+    return context.value
+
+
+def new_context():
+    context = c_void_p()
+    call("cuCtxCreate_v2", byref(context), 0, 0)
+    return context.value
+
+
+class Churn:
+    """Threads that allocate, fill, check and free, in both ways, and launch kernels meanwhile."""
+
+    def __init__(self, ptx):
+        self.module, self.kernel = c_void_p(), c_void_p()
+        with open(ptx, "rb") as file:
+            self.ptx = file.read()
+        call("cuModuleLoadData", byref(self.module), self.ptx)
+        call("cuModuleGetFunction", byref(self.kernel), self.module, b"pattern")
+        self.rounds, self.failures, self.stopping = 0, [], threading.Event()
+        self.threads = [
+            threading.Thread(target=self.run, args=(n,), daemon=True) for n in (0, 1, 2)
+        ]
+        for thread in self.threads:
+            thread.start()
+
+    def launch(self, *arguments):
+        values = [u64(value) for value in arguments]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        call("cuLaunchKernel", self.kernel, 64, 1, 1, 256, 1, 1, 0, None, pointers, None)
+
+    def one_round(self, number, seed, counter):
+        length, handle = CHUNK * (1 + seed % 2), u64()
+        if number:
+            address = raw_allocation(length)
+        else:
+            call(
+                "cuMemCreate", byref(handle), u64(length), struct.pack("4i16x", 1, 0, 1, 0), u64(0)
+            )
+            address = map_handle(handle.value, length)
+            del handles[address]
+        for wrong in (0, counter):
+            self.launch(address, length // 8, seed << 20, wrong, 1)
+            self.stopping.wait(0.002)
+        assert read(counter, 8) == bytes(8), "wrong words"
+        if number:
+            return call("cuMemFree_v2", u64(address))
+        call("cuMemRelease", handle)
+        call("cuMemUnmap", u64(address), u64(length))
+        call("cuMemAddressFree", u64(address), u64(length))
+
+    def run(self, number):
+        try:
+            call("cuCtxSetCurrent", c_void_p(context))
+            write(counter := raw_allocation(8), bytes(8))
+            while not self.stopping.is_set():
+                self.rounds += 1
+                self.one_round(number, self.rounds, counter)
+        except AssertionError as failure:
+            self.failures.append(failure)
+
+    def stop(self):
+        self.stopping.set()
+        for thread in self.threads:
+            thread.join()
+        return self.failures, self.rounds
+
+
+def in_child(function):
+    """What `function` returns in a forked child, as an exit status."""
+    if not (pid := os.fork()):
+        os._exit(int(function() or 0))
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+call("cuInit", 0)
+context = primary()
+os.write(1, b"%d\n" % os.getpid())
+for line in sys.stdin:
+    print(repr(eval(line)), flush=True)

@@ -1,0 +1,50 @@
+"""Drive support/allocator.py under the direct path, as a client that knows nothing of that path."""
+
+import ast
+import sys
+from pathlib import Path
+
+from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.driver import control
+from ckptscope.checkpoint.driver.protocol import Action, Op
+from support.guard import send
+from support.standin import ROOT, Target, wait_for
+
+PATTERN = str(ROOT / "experiments" / "measure" / "pattern.ptx")
+
+
+class Program(Target):
+    def __init__(self, card, env=None, stderr=None, **settings):
+        preloads = f"{preload.library()} {card.env.get('LD_PRELOAD', '')}"
+        variables = {f"CKPTSCOPE_{name.upper()}": str(value) for name, value in settings.items()}
+        env = {"LD_PRELOAD": preloads, "CKPTSCOPE_DIRECT": "1", **variables, **(env or {})}
+        command = [sys.executable, Path(__file__).with_name("allocator.py")]
+        super().__init__(card.popen(command, env, stderr=stderr))
+
+    def __call__(self, code):
+        return ast.literal_eval(self.ask(code))
+
+    def act(self, action):
+        """Return the result and the driver's state."""
+        return send(self, Op.ACTION, Action[action.upper()])
+
+    def do(self, *actions):
+        for action in actions:
+            failure = self.order(PARK=1).why_not_parked if action == "park" else self.act(action)[0]
+            assert not failure, (action, failure, self.order())
+
+    def order(self, **orders):
+        return control.ask_shim(self.pid, {k: str(v) for k, v in orders.items()}).direct
+
+    def settled(self):
+        wait_for(lambda: not control.ask_shim(self.pid).busy)
+        return self.order()
+
+    def cycle(self, park=False):
+        """Return what the direct path did on the way out, and on the way in."""
+        self.do(
+            *(("lock", "park", "unlock") if park else ("lock", "checkpoint", "restore", "unlock"))
+        )
+        assert self.intact()
+        outcomes = self.order().outcomes
+        return outcomes.get("checkpoint"), outcomes.get("restore")
