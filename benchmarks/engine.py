@@ -21,7 +21,7 @@ WIDTH, HEADS, HIDDEN, VOCABULARY = 4096, 32, 11008, 32000
 BATCH, CONTEXT = 8, 512
 
 
-def build(layers: int) -> tuple[Callable[[], Any], Any]:
+def build(layers: int, context: int = CONTEXT) -> tuple[Callable[[], Any], Any]:
     """One decoding step, and the tokens that it reads."""
     import torch
     from torch.nn import functional as f
@@ -32,7 +32,7 @@ def build(layers: int) -> tuple[Callable[[], Any], Any]:
     embedding, head = random(VOCABULARY, WIDTH, scale=1), random(VOCABULARY, WIDTH)
     shapes = [(3 * WIDTH, WIDTH), (WIDTH, WIDTH), (2 * HIDDEN, WIDTH), (WIDTH, HIDDEN)]
     weights = [[random(*shape) for shape in shapes] for _ in range(layers)]
-    cache = [random(2, BATCH, HEADS, CONTEXT, WIDTH // HEADS, scale=1) for _ in range(layers)]
+    cache = [random(2, BATCH, HEADS, context, WIDTH // HEADS, scale=1) for _ in range(layers)]
     tokens = torch.zeros(BATCH, dtype=torch.long, device="cuda")
 
     def step() -> Any:
