@@ -1,16 +1,26 @@
 """Suspend and resume several processes as one."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from __future__ import annotations
 
-from ckptscope.checkpoint import steps
-from ckptscope.checkpoint.admission import gpuroom
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
 from ckptscope.checkpoint.driver import devicemap, service
-from ckptscope.checkpoint.driver.client import Client, check_timeout
-from ckptscope.checkpoint.host import nvml
-from ckptscope.checkpoint.members import Member, Progress, Team
-from ckptscope.errors import Error
-from ckptscope.interrupts import Deferred
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.errors import NoProcess
+from ckptscope.checkpoint.host.log import WARNING, log
+from ckptscope.checkpoint.transition import operations
+from ckptscope.checkpoint.transition.observer import Observer, ProgressCallback
+from ckptscope.checkpoint.transition.result import Result
+from ckptscope.checkpoint.transition.runner import Transition
+from ckptscope.errors import UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from threading import Event
+    from typing import Any
 
 DEFAULT_TIMEOUT_MS = 10_000
 
@@ -18,9 +28,14 @@ DEFAULT_TIMEOUT_MS = 10_000
 class Job:
     """Processes that go off the GPU, and come back, together.
 
-    With `tree`, it takes every CUDA process at or below `pids`. With `sequential`, they are
-    checkpointed and restored one at a time. `progress(step, done, total)` is called on the way.
-    After each operation, even a failed one, `report` has the `pid`, `state` and `error` of each.
+    With `tree`, the job is every CUDA process at or below `pids`, found anew for each operation.
+    With `sequential`, they are checkpointed and restored one at a time. `progress(step, done,
+    total)` is called on the way.
+
+    Each operation holds all the processes, and can be repeated safely. `timeout_ms` is its deadline
+    for other clients to finish and for the processes to answer and to lock; 0 is none. Setting the
+    event `cancel`, from any thread, makes it undo its steps and raise `Cancelled`. Afterwards, even
+    after a failure, `result` describes it, and `report` has the `pid`, `state` and `error` of each.
     """
 
     def __init__(
@@ -30,29 +45,102 @@ class Job:
         tree: bool = False,
         sequential: bool = False,
         backend: str | None = None,
-        progress: Progress | None = None,
+        progress: ProgressCallback | None = None,
     ) -> None:
-        self._clients = [Client(pid, backend) for pid in service.members(pids, tree)]
-        self._sequential = sequential
-        self._progress = progress
-        self.pids = [client.pid for client in self._clients]
+        self._roots = [self._client_for(pid, backend) for pid in pids]
+        if not self._roots:
+            raise UsageError("A job needs at least one process.")
+        self._clients: list[Client] = []
+        self._tree, self._sequential, self._backend = tree, sequential, backend
+        self._observer = Observer(progress)
+        self._find_members()
+        self.result: Result | None = None
         self.report: list[dict[str, int | str | None]] = []
 
     def __repr__(self) -> str:
         return f"Job({self.pids})"
 
-    def suspend(self, timeout_ms: int = DEFAULT_TIMEOUT_MS, *, force: bool = False) -> None:
-        """Lock all, then checkpoint all. On a failure or a signal, put all back as they were."""
+    def states(self) -> dict[int, State]:
+        """Return the state of each process by its pid, within a second even during a step."""
+        from ckptscope.checkpoint import listing
 
-        def operation(team: Team) -> None:
-            running = team.now("running")
-            team.run("lock", running, lambda c: c.lock(team.left_ms(), team.is_interrupted))
-            if team.is_well():
-                self._checkpoint(team, team.now("locked"), force)
-            if not team.is_well():
-                self._undo_suspend(team)
+        self._find_members()
+        found = listing.states_or_errors(self._clients or self._roots)
+        return {pid: listing.state_of(each) for pid, each in found.items()}
 
-        self._operate("suspend", timeout_ms, operation)
+    def state(self) -> State:
+        """Return the state that all the processes are in, or `State.MIXED` if they differ.
+
+        If any is failed, the job is `State.FAILED`. A tree's members that have exited do not count.
+        """
+        found = set(self.states().values())
+        if self._tree:
+            found = found - {State.EXITED} or found
+        if State.FAILED in found:
+            return State.FAILED
+        return found.pop() if len(found) == 1 else State.MIXED
+
+    def lock(self, timeout_ms: int = DEFAULT_TIMEOUT_MS, *, cancel: Event | None = None) -> Result:
+        """Lock all the running processes at once, or none. They stay locked afterwards.
+
+        This lets the jobs of several hosts all lock before any is suspended. `unlock` rolls it
+        back. See `locked` for a lock that ends with its caller.
+        """
+        with self._transition("lock", timeout_ms, cancel=cancel) as run:
+            run.lock(run.among(State.RUNNING))
+            run.check_cancelled()
+        return run.result
+
+    def unlock(self, timeout_ms: int = DEFAULT_TIMEOUT_MS) -> Result:
+        """Let the locked processes run again. Suspended ones need `resume`, and are refused."""
+        from ckptscope.checkpoint.driver import results
+
+        with self._transition("unlock", timeout_ms, outlives_members=True) as run:
+            for member in run.among(State.PARKED, State.CHECKPOINTED):
+                raise results.not_locked(member.pid, member.state)
+            run.let_run(run.among(State.LOCKED))
+        return run.result
+
+    @contextmanager
+    def locked(
+        self, timeout_ms: int = DEFAULT_TIMEOUT_MS, *, cancel: Event | None = None
+    ) -> Iterator[None]:
+        """Keep the job locked and held during the block, in which it may be suspended.
+
+        If the block raises or this process dies, the job goes back to how it was. Otherwise a
+        suspended job stays suspended, and one that is still locked runs again.
+        """
+        with self._transition("lock", timeout_ms, cancel=cancel) as run:
+            run.lock(ours := run.among(State.RUNNING))
+            run.check_cancelled()
+            run.delegate()
+            with run.signals_let_through():
+                yield
+            run.refresh(run.members)
+            run.let_run([member for member in ours if member.state == State.LOCKED])
+
+    def suspend(
+        self,
+        timeout_ms: int = DEFAULT_TIMEOUT_MS,
+        *,
+        force: bool = False,
+        keep_context: bool = False,
+        store: str | os.PathLike[str] | None = None,
+        cancel: Event | None = None,
+    ) -> Result:
+        """Lock all the processes, then checkpoint all. On a failure, put all back as they were.
+
+        Unless `force` is given, `NoRoom` is raised if the images would not fit in host memory.
+        With `keep_context`, processes on the direct path are parked instead: their memory leaves
+        the GPU and their contexts stay. With `store`, the images go to that folder.
+        """
+        folder = None if store is None else os.path.abspath(store)
+        with self._transition("suspend", timeout_ms, cancel=cancel) as run:
+            if self._tree:
+                run.log.note(fellows=[client.identity for client in self._clients])
+            operations.suspend(run, force, keep_context, folder)
+            run.check_cancelled()
+        return run.result
 
     def resume(
         self,
@@ -61,83 +149,94 @@ class Job:
         timeout_ms: int = DEFAULT_TIMEOUT_MS,
         force: bool = False,
         wait: float = 0,
-    ) -> None:
-        """Restore all, then unlock all. If one cannot be restored, all stay suspended."""
+        cancel: Event | None = None,
+    ) -> Result:
+        """Restore all the processes, then unlock all. If one cannot be restored, none is.
+
+        Unless `force` is given, `NoRoom` is raised if they do not fit within `wait` seconds.
+        `device_map` names other GPUs, as `"OLD=NEW,…"` or as a dict of UUIDs. If some processes
+        have died or are ruined, the others run, and then `NoProcess` or `Ruined` is raised.
+        """
         pairs = devicemap.parse(device_map)
-
-        def operation(team: Team) -> None:
-            self._restore(team, team.now("checkpointed"), pairs, force, wait)
-            if team.now("checkpointed") or team.failures:
-                self._checkpoint(team, team.now("locked", was="checkpointed"), force, undoing=True)
-                team.run("unlock", team.now("locked", was="checkpointed"), Client.release)
-            else:  # after a signal too: this is the quickest way to a consistent state
-                team.run("unlock", team.now("locked"), Client.release)
-
-        self._operate("resume", timeout_ms, operation)
+        how = {"wait_s": wait, "cancel": cancel, "outlives_members": True}
+        with self._transition("resume", timeout_ms, **how) as run:
+            if self._tree:
+                operations.report_lost_fellows(run)
+            operations.resume(run, pairs, force, wait)
+        return run.result
 
     @contextmanager
     def suspended(self, timeout_ms: int = DEFAULT_TIMEOUT_MS, *, wait: float = 0) -> Iterator[None]:
-        """Off the GPU during the block, and running after it, also if the block raises."""
+        """Keep the job off the GPU during the block. It runs afterwards, however that ends."""
         self.suspend(timeout_ms)
         try:
             yield
         finally:
             self.resume(timeout_ms=timeout_ms, wait=wait)
 
-    def _operate(self, verb: str, timeout_ms: int, operation: Callable[[Team], None]) -> None:
-        with Deferred() as interrupt:
-            team = Team(self._clients, check_timeout(timeout_ms), interrupt, self._progress)
-            try:
-                team.survey()
-                if team.is_well():
-                    operation(team)
-            finally:
-                self.report = team.report()
-        if team.failures:
-            raise team.failure(verb)
-        if team.now("running" if verb == "suspend" else "checkpointed"):
-            raise Error(f"The {verb} was interrupted by a signal. Run it again.")
+    def _client_for(self, pid: int, backend: str | None) -> Client:
+        return Client(pid, backend)
 
-    def _checkpoint(
-        self, team: Team, members: Sequence[Member], force: bool, undoing: bool = False
-    ) -> None:
-        with team.noting_failure():
-            gpus = nvml.gpus() if members else []
-            if not force:
-                steps.check_checkpoint([member.client for member in members], gpus)
-            team.run(
-                "checkpoint",
-                members,
-                lambda client: steps.checkpoint(client, gpus),
-                self._sequential,
-                go_on=lambda: undoing or team.is_well(),
-            )
+    def _find_members(self) -> None:
+        """A member stays one when it leaves the tree, as it does when its parent dies."""
+        known = {client.identity[:2]: client for client in self._clients}
+        for root in self._roots:
+            below = []
+            if self._tree and not root.has_exited():
+                for pid in {*service.cuda_descendants(root.pid)} - {os.getpid()}:
+                    with suppress(NoProcess):
+                        below.append(Client(pid, self._backend))
+            if not self._tree or service.find_service_thread(root.pid):
+                below.append(root)
+            for client in sorted(
+                below, key=lambda each: (each is not root, each.started, each.pid)
+            ):
+                known.setdefault(client.identity[:2], client)
+        self._clients = [*known.values()]
+        self.pids = [client.pid for client in self._clients or self._roots]
 
-    def _restore(
-        self,
-        team: Team,
-        members: Sequence[Member],
-        pairs: dict[bytes, bytes],
-        force: bool = False,
-        wait: float = 0,
-        undoing: bool = False,
-    ) -> None:
-        with team.noting_failure(), ExitStack() as room:
-            if members and not force:
-                clients = [member.client for member in members]
-                give_up = None if undoing else team.is_interrupted
-                room.enter_context(gpuroom.admitted(clients, pairs, wait, give_up))
-            team.run(
-                "restore",
-                members,
-                lambda client: steps.restore(client, pairs),
-                self._sequential,
-                go_on=lambda: undoing or not team.failures,
-            )
+    def _forget_the_dead(self) -> None:
+        for client in [client for client in self._clients if client.has_exited()]:
+            log(WARNING, "Process %d has exited, and is no longer in its job", client.pid)
+            self._clients.remove(client)
+        self.pids = [client.pid for client in self._clients] or self.pids
 
-    def _undo_suspend(self, team: Team) -> None:
-        # One by one: if some of the room has been taken, those that still fit come back.
-        for member in team.now("checkpointed"):
-            if member.was != "checkpointed":
-                self._restore(team, [member], {}, undoing=True)
-        team.run("unlock", team.now("locked", was="running"), Client.release)
+    @contextmanager
+    def _transition(self, verb: str, timeout_ms: int, **how: Any) -> Iterator[Transition]:
+        self._find_members()
+        if self._tree and not how.get("outlives_members"):
+            self._forget_the_dead()
+        run = Transition(
+            self._clients or self._roots,  # which then say why they are no members
+            verb,
+            timeout_ms=timeout_ms or 0,
+            sequential=self._sequential,
+            observer=self._observer,
+            **how,
+        )
+        try:
+            with run:
+                yield run
+        finally:
+            self.result = run.result
+            self.report = [
+                {
+                    "pid": m.pid,
+                    "state": m.state,
+                    "error": m.error,
+                    **({"code": m.code} if m.code else {}),
+                }
+                for m in run.result.members
+            ]
+            if self._tree:
+                self._forget_the_dead()
+
+
+class NamedJob(Job):
+    """A job as a command names it: a pid that is gone is a member that has exited."""
+
+    def _client_for(self, pid: int, backend: str | None) -> Client:
+        try:
+            return Client(pid, backend)
+        except NoProcess:
+            return Client.identified(pid, None, backend)

@@ -1,107 +1,176 @@
 """The driver's state machine for one process."""
 
-from contextlib import nullcontext, suppress
+from __future__ import annotations
 
-from ckptscope.checkpoint.driver import devicemap
-from ckptscope.checkpoint.driver.client import Client, check_timeout
-from ckptscope.checkpoint.driver.protocol import Action
-from ckptscope.errors import Error
-from ckptscope.interrupts import Deferred
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ckptscope.checkpoint.driver import glance
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.transition import operations
+from ckptscope.checkpoint.transition.runner import Transition
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from os import PathLike
+    from threading import Event
+    from typing import Any
+
+    from ckptscope.checkpoint.accelerator.prepare import Prepared
+    from ckptscope.checkpoint.accelerator.status import Status
+    from ckptscope.checkpoint.driver.devicemap import DeviceMap
+    from ckptscope.checkpoint.transition.result import Result
 
 
 class Process:
-    """A CUDA process: running, locked or checkpointed. `pid` may also be one of its threads.
+    """A CUDA process, named by its pid or by that of one of its threads.
 
     `backend` is "pipe" or "api". By default it is $CKPTSCOPE_BACKEND, or what suits the driver.
+
+    Each method that changes the process holds it meanwhile, and waits for any other ckptscope
+    client that has it. Setting the event `cancel`, from any thread, ends a wait with `Cancelled`.
+    `result` describes the last such change, also one that failed.
     """
 
     def __init__(self, pid: int, *, backend: str | None = None) -> None:
         self._client = Client(pid, backend)
         self.pid = self._client.pid
+        self.result: Result | None = None
 
     def __repr__(self) -> str:
         return f"Process({self.pid})"
 
-    def state(self) -> str:
-        """`running`, `locked`, `checkpointed`, or a rarer state of newer drivers."""
-        return self._client.state()
+    def state(self) -> State:
+        """Return the process's state within a second, even while it is in the middle of a step."""
+        return glance.state(self._client)
 
-    def lock(self, timeout_ms: int | None = None) -> None:
-        """Block new CUDA calls and wait for running work."""
-        with Deferred() as interrupt:
-            try:
-                self._client.lock(check_timeout(timeout_ms), lambda: interrupt.pending is not None)
-                return
-            except Error as error:
-                if interrupt.pending is None:
-                    raise
-                failure = error
-        raise failure  # the signal's handler did not raise
+    def lock(self, timeout_ms: int | None = None, *, cancel: Event | None = None) -> Result:
+        """Block the process's new CUDA calls, and wait for its running work.
 
-    def checkpoint(self, *, force: bool = False) -> None:
-        """Move a locked process's GPU state into its host memory, if that fits or is forced."""
-        from ckptscope.checkpoint import steps
-        from ckptscope.checkpoint.host import nvml
+        If `timeout_ms` passes first, the process keeps running. Otherwise it stays locked until
+        somebody unlocks it.
+        """
+        with self._one_step("lock", timeout_ms=timeout_ms or 0, cancel=cancel) as run:
+            run.lock(run.members)
+        return run.result
 
-        is_locked = self.state() == "locked"  # otherwise the driver has the better answer
-        gpus = nvml.gpus() if is_locked else []
-        if not force:
-            steps.check_checkpoint([self._client], gpus)
-        with Deferred():
-            steps.checkpoint(self._client, gpus)
+    def checkpoint(self, *, force: bool = False) -> Result:
+        """Move a locked or parked process's GPU state into its host memory.
+
+        Unless `force` is given, `NoRoom` is raised if it would not fit there.
+        """
+        with self._one_step("checkpoint") as run:
+            run.checkpoint(run.members, force)
+        return run.result
 
     def restore(
-        self, device_map: devicemap.DeviceMap | None = None, *, force: bool = False, wait: float = 0
-    ) -> None:
-        """Move it back, leaving the process locked.
+        self,
+        device_map: DeviceMap | None = None,
+        *,
+        force: bool = False,
+        wait: float = 0,
+        cancel: Event | None = None,
+    ) -> Result:
+        """Move a checkpointed or parked process back onto the GPU, and leave it locked.
 
-        Unless forced, refuse if it would not fit, after waiting up to `wait` seconds for room.
+        Unless `force` is given, `NoRoom` is raised if it does not fit within `wait` seconds.
+        `device_map` names other GPUs for it, as `"OLD=NEW,…"` or as a dict of UUIDs.
         """
-        self._restore(devicemap.parse(device_map), force, wait, then_unlock=False)
+        from ckptscope.checkpoint.driver import devicemap, results
+        from ckptscope.checkpoint.driver.protocol import Action
 
-    def unlock(self) -> None:
-        self._client.act(Action.UNLOCK)
+        pairs = devicemap.parse(device_map)
+        with self._one_step("restore", wait_s=wait, cancel=cancel) as run:
+            if pairs and (state := run.members[0].state) not in (State.CHECKPOINTED, State.PARKED):
+                raise self._client.failure(Action.RESTORE, results.WRONG_STATE, state)
+            run.restore(run.members, pairs, force, wait)
+        return run.result
 
-    def toggle(self, *, force: bool = False, wait: float = 0) -> str:
-        """Running to checkpointed, or back. Returns the new state.
+    def unlock(self) -> Result:
+        """Let a locked process use CUDA again. A parked one gets its memory back first."""
+        with self._one_step("unlock") as run:
+            if not run.among(State.LOCKED, State.PARKED):
+                run.unlock(run.members)  # the driver says why not
+            run.log.note(finish=("resume", {}))
+            run.restore(run.among(State.PARKED))
+            run.let_run(run.among(State.LOCKED))
+        return run.result
+
+    def toggle(self, *, force: bool = False, wait: float = 0, cancel: Event | None = None) -> State:
+        """Suspend a running process, or resume a suspended one, and return its new state.
 
         The driver's own toggle is not used: it could turn into an unchecked restore.
         """
-        if self.state() == "checkpointed":
-            self._restore({}, force, wait, then_unlock=True)
-            return "running"
-        with Deferred():
-            self.lock()
-            try:
-                self.checkpoint(force=force)
-            except BaseException:
-                with suppress(Error):
-                    self._client.release()
-                raise
-        return "checkpointed"
+        with self._transition("toggle", wait_s=wait, cancel=cancel) as run:
+            if run.among(State.CHECKPOINTED, State.PARKED):
+                operations.resume(run, {}, force, wait)
+            else:
+                run.lock(run.members)
+                operations.suspend(run, force)
+        return run.members[0].state
 
-    def _restore(
-        self, pairs: dict[bytes, bytes], force: bool, wait: float, then_unlock: bool
-    ) -> None:
-        from ckptscope.checkpoint import steps
-        from ckptscope.checkpoint.admission import gpuroom
-        from ckptscope.checkpoint.driver import results
+    def boost(
+        self,
+        *,
+        keep: bool = False,
+        threads: int | None = None,
+        skip_zeros: bool = False,
+        spill: str | PathLike[str] | None = None,
+        max_ram: int | str | None = None,
+        store: str | PathLike[str] | None = None,
+    ) -> Status:
+        """Give the running process the accelerator, or replace its options, and return its status.
 
-        state = self.state()
-        if pairs and state != "checkpointed":
-            raise self._client.failure(Action.RESTORE, results.WRONG_STATE, state)
-        # In another state the driver refuses. If a checkpoint slips in first, it has just made
-        # the room that this restore needs.
-        checked = state == "checkpointed" and not force
-        with (
-            gpuroom.admitted([self._client], pairs, wait) if checked else nullcontext(),
-            Deferred(),
-        ):
-            steps.restore(self._client, pairs)
-            if then_unlock:
-                self._client.release()
+        A process that lacks the shim gets it through Frida, which needs the `attach` extra and the
+        right to ptrace it. The options are those of `launch`.
+        """
+        from ckptscope.checkpoint.accelerator import boosting
+        from ckptscope.checkpoint.accelerator.options import Options
 
+        self._client.check_same_process()
+        options = Options(
+            keep=keep,
+            threads=threads,
+            skip_zeros=skip_zeros,
+            spill=spill,
+            max_ram=max_ram,
+            store=store,
+        )
+        return boosting.boost(self.pid, options)
 
-def undo_our_lock(process: Process) -> None:
-    """Unlike `unlock`, this insists, and catches up with a process that does not answer now."""
-    process._client.release()
+    def prepare(self, size: int | str | None = None, *, release: bool = False) -> Prepared:
+        """Do ahead, while the process runs, what would slow its next checkpoint down.
+
+        `size` is the bytes to prepare for; by default it is the process's GPU memory now. With
+        `release`, the host memory that was prepared or kept is given back instead.
+        """
+        from ckptscope.checkpoint.accelerator import prepare
+
+        self._client.check_same_process()
+        if release:
+            return prepare.release_memory(self.pid)
+        return prepare.prepare_checkpoint(self.pid, size)
+
+    def status(self) -> Status:
+        """Return what the accelerator did in the last checkpoint and restore, or why not."""
+        from ckptscope.checkpoint.accelerator import status
+
+        self._client.check_same_process()
+        return status.read(self.pid)
+
+    @contextmanager
+    def _transition(self, verb: str, **how: Any) -> Iterator[Transition]:
+        run = Transition([self._client], verb, is_job=False, **how)
+        try:
+            with run:
+                yield run
+        finally:
+            self.result = run.result
+
+    @contextmanager
+    def _one_step(self, verb: str, **how: Any) -> Iterator[Transition]:
+        """A step that was asked for by itself stays taken if we die."""
+        with self._transition(verb, **how) as run:
+            run.log.note(finish=("keep",))
+            yield run

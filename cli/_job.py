@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ckptscope.checkpoint.job import DEFAULT_TIMEOUT_MS, Job
+from ckptscope.checkpoint.job import DEFAULT_TIMEOUT_MS, Job, NamedJob
 from ckptscope.cli import _arguments, _operating
 from ckptscope.cli._output import print_json, print_table
 from ckptscope.interrupts import treat_all_as_ctrl_c
@@ -38,13 +38,6 @@ def configure(parser: ArgumentParser, waits_for: str) -> None:
     _arguments.add_json(parser)
 
 
-def _print(job: Job, as_json: bool) -> None:
-    if as_json:
-        print_json(job.report)
-    elif job.report:
-        print_table(("pid", "state"), ((str(m["pid"]), str(m["state"])) for m in job.report), 2)
-
-
 @contextmanager
 def reported(args: Namespace, step: str) -> Iterator[Job]:
     """The job. Where each member stands is printed however the block ends."""
@@ -52,7 +45,7 @@ def reported(args: Namespace, step: str) -> Iterator[Job]:
     job = None
     try:
         with _operating.progress_bar(step) as progress:
-            job = Job(
+            job = NamedJob(
                 args.pid,
                 tree=args.tree,
                 sequential=args.sequential,
@@ -61,5 +54,9 @@ def reported(args: Namespace, step: str) -> Iterator[Job]:
             )
             yield job
     finally:
-        if job:
-            _print(job, args.json)
+        if job and (result := job.result) and result.members:
+            if args.json:
+                print_json(_operating.rows(result))
+            else:
+                print_table(("pid", "state"), ((str(m.pid), m.state) for m in result.members), 2)
+            _operating.note_durations(result)

@@ -80,6 +80,19 @@ def _dispatch(argv: list[str]) -> int:
     return status or 0
 
 
+def _dispatch_if_installed(argv: list[str]) -> int:
+    try:
+        return _dispatch(argv)
+    except ModuleNotFoundError as error:
+        if not error.name or error.name.startswith("ckptscope"):
+            raise
+        raise Error(
+            f"This command needs {error.name}, which is not installed. "
+            "Install ckptscope with its dependencies: pip install .",
+            code="not_installed",
+        ) from None
+
+
 def _describe(error: BaseException) -> tuple[str, int] | None:
     """Return the message and the exit status, or None for what can only be a bug of ours."""
     if isinstance(error, Error):
@@ -105,7 +118,7 @@ def main(argv: list[str] | None = None) -> int:
     prepare_streams()
     try:
         try:
-            status = _dispatch(argv)
+            status = _dispatch_if_installed(argv)
         except SystemExit:  # after the help
             sys.stdout.flush()
             raise

@@ -1,5 +1,7 @@
 """What the commands that change a process's state share."""
 
+from __future__ import annotations
+
 import math
 import sys
 import threading
@@ -8,8 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptscope.checkpoint.driver import backends
-from ckptscope.checkpoint.process import Process
 from ckptscope.cli import _arguments
+from ckptscope.cli._output import note, print_json
+from ckptscope.text import duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ckptscope.checkpoint.process import Process
+    from ckptscope.checkpoint.transition.result import Result
 
 _QUIET_S = 0.7  # a quicker command shows no bar, and does not pay for importing one
 
@@ -27,8 +35,38 @@ def add_target(parser: ArgumentParser) -> None:
     add_backend(parser)
 
 
-def target(args: Namespace) -> Process:
-    return Process(args.pid, backend=args.backend)
+def rows(result: Result) -> list[dict[str, object]]:
+    """Return a JSON row for each process. `seconds` is the whole operation's."""
+    return [{**member._asdict(), "seconds": result.seconds} for member in result.members]
+
+
+def note_durations(result: Result) -> None:
+    """Tell a person at a terminal how long it took. Scripts have the JSON."""
+    if sys.stderr.isatty() and not any(member.error for member in result.members):
+        parts = [f"{step} {duration(s * 1e9)}" for step, s in result.steps.items() if s >= 1e-3]
+        detail = f": {', '.join(parts)}" if parts else ""
+        note(f"The {result.operation} took {duration(result.seconds * 1e9)}{detail}.")
+
+
+def add_stepped_target(parser: ArgumentParser) -> None:
+    add_target(parser)
+    _arguments.add_json(parser)
+
+
+@contextmanager
+def reported(args: Namespace, step: str) -> Iterator[Process]:
+    """The process. With `--json`, its row is printed however the block ends."""
+    from ckptscope.checkpoint.process import Process
+
+    process = Process(args.pid, backend=args.backend)
+    try:
+        with progress_bar(step):
+            yield process
+    finally:
+        if process.result and process.result.members:
+            if args.json:
+                print_json(rows(process.result)[0])
+            note_durations(process.result)
 
 
 def add_device_map(parser: ArgumentParser) -> None:
@@ -58,8 +96,11 @@ def progress_bar(step: str) -> Iterator[Callable[[str, int, int], None]]:
     def draw() -> None:
         if over.wait(_QUIET_S):
             return
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TimeElapsedColumn
+        try:
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TimeElapsedColumn
+        except ImportError:  # installed without dependencies
+            return
 
         columns = ("{task.description}", BarColumn(), TimeElapsedColumn())
         with (

@@ -4,57 +4,48 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptscope.analysis.replay import Command
-from ckptscope.checkpoint.driver.devicemap import uuid_bytes
+from ckptscope.checkpoint.driver import devicemap
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.driver.results import not_running
-from ckptscope.checkpoint.errors import NoProcess
 from ckptscope.checkpoint.host import nvml
-from ckptscope.checkpoint.process import Process, undo_our_lock
+from ckptscope.checkpoint.transition.runner import Transition
+from ckptscope.checkpoint.transition.steps import observe
 from ckptscope.experiments.measure.cycle import ceilings_if_possible
-from ckptscope.experiments.measure.driving import MEMORY_PATIENCE_S, Plan, Progress
-from ckptscope.interrupts import Deferred
+from ckptscope.experiments.measure.driving import Narration, Narrator, restore_patiently, round_trip
+from ckptscope.experiments.measure.plan import Plan
 from ckptscope.tracer import recording
 
 
-def _usable(device_map: dict[str, str], progress: Progress) -> dict[str, str]:
-    named = {uuid_bytes(uuid) for pair in device_map.items() for uuid in pair}
-    if not named or named <= {uuid_bytes(gpu.uuid) for gpu in nvml.gpus() if gpu.uuid}:
-        return device_map
-    progress("The recorded device map names GPUs that are not here, so it is left out.")
+def _usable(device_map: dict[str, str], narrate: Narrator) -> dict[bytes, bytes]:
+    pairs = devicemap.parse(device_map)
+    named = {*pairs, *pairs.values()}
+    if not named or named <= {devicemap.uuid_bytes(gpu.uuid) for gpu in nvml.gpus() if gpu.uuid}:
+        return pairs
+    narrate("The recorded device map names GPUs that are not here, so it is left out.")
     return {}
 
 
-def _drive(process: Process, commands: Sequence[Command], progress: Progress) -> None:
-    message = f"Interrupted. Bringing process {process.pid} back to running first."
-    ours = False  # a lock that somebody else holds is not ours to undo
-    with Deferred(lambda: progress(message)) as interrupt:
-        try:
-            for command in commands:
-                if command.name == "restore":
-                    process.restore(_usable(command.device_map, progress), wait=MEMORY_PATIENCE_S)
-                elif interrupt.pending:
-                    break
-                elif command.name == "lock":
-                    process.lock(command.timeout_ms or Plan.lock_timeout_ms)
-                elif command.name == "checkpoint":
-                    process.checkpoint()
-                else:
-                    process.unlock()
-                ours = command.name != "unlock"
-        except NoProcess:
-            ours = False  # nothing is left to bring back, and asking would hide how it ended
-            raise
-        finally:
-            if ours and process.state() == "checkpointed" and command.device_map:
-                process.restore(wait=MEMORY_PATIENCE_S)  # the map may be what was refused
-            if ours and process.state() == "locked":
-                undo_our_lock(process)
+def _drive(run: Transition, commands: Sequence[Command], narrate: Narrator) -> None:
+    for command in commands:
+        run.check_cancelled()
+        if command.name == "lock":
+            run.lock(run.members, command.timeout_ms or Plan.lock_timeout_ms)
+        elif command.name == "checkpoint":
+            run.checkpoint(run.members)
+        elif command.name == "restore":
+            restore_patiently(run, narrate, _usable(command.device_map, narrate))
+        else:
+            run.unlock(run.members)
 
 
-def replay(commands: Sequence[Command], pid: int, output: Path, progress: Progress) -> None:
-    process = Process(pid)
-    if (state := process.state()) != "running":
-        raise not_running(process.pid, "replay on", state)
-    with recording.of_processes([process.pid], output) as recorded:
-        recorded.meta |= ceilings_if_possible(progress)
-        progress(f"Replaying {len(commands)} commands")
-        _drive(process, commands, progress)
+def replay(commands: Sequence[Command], pid: int, output: Path, narrate: Narrator) -> None:
+    client, observer = Client(pid), Narration(narrate)
+    with holding([client.pid]):
+        if (state := observe(client)) != "running":
+            raise not_running(client.pid, "replay on", state)
+        with recording.of_processes([client.pid], output) as recorded:
+            recorded.meta |= ceilings_if_possible(narrate)
+            narrate(f"Replaying {len(commands)} commands")
+            with round_trip([client], "replay", "replay on", observer) as run:
+                _drive(run, commands, narrate)

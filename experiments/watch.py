@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptscope.checkpoint.driver.results import not_running
+from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host.outside_view import Snapshot, largest_new_mapping, snapshot
-from ckptscope.checkpoint.process import Process
-from ckptscope.experiments.measure.driving import Progress, one_cycle
+from ckptscope.experiments.measure.driving import Narration, Narrator, cycle, round_trip
 from ckptscope.image.bounds import Bounds, from_shim
 
 
@@ -39,37 +38,25 @@ class Watched:
         }
 
 
-class _Observed(Process):
-    def __init__(self, pid: int) -> None:
-        super().__init__(pid)
-        self.seen = Watched(self.pid)
+class _Watcher(Narration):
+    def __init__(self, pid: int, narrate: Narrator) -> None:
+        super().__init__(narrate)
+        self.seen = Watched(pid)
 
-    def look(self, phase: str) -> None:
-        self.seen.after[phase] = snapshot(self.pid)
-
-    def checkpoint(self, *arguments: Any, **options: Any) -> None:
-        self.look("lock")
-        super().checkpoint(*arguments, **options)
-
-    def restore(self, *arguments: Any, **options: Any) -> None:
-        try:
-            if "checkpoint" not in self.seen.after:
-                self.look("checkpoint")
-                self.seen.staging = self._staging()
-        finally:  # whatever goes wrong in looking, the process must come back
-            super().restore(*arguments, **options)
-        self.look("restore")
-
-    def _staging(self) -> Bounds | None:
-        new = largest_new_mapping(self.seen.after["lock"], self.seen.after["checkpoint"])
-        return from_shim(self.pid) or (new and Bounds(new[0], new[1] - new[0], "estimate"))
+    def step_ended(self, step: str, seconds: float) -> None:
+        seen = self.seen
+        seen.after[step] = snapshot(seen.pid)
+        if step == "checkpoint":
+            new = largest_new_mapping(seen.after["lock"], seen.after["checkpoint"])
+            seen.staging = from_shim(seen.pid) or (
+                new and Bounds(new[0], new[1] - new[0], "estimate")
+            )
 
 
-def watch(pid: int, lock_timeout_ms: int, progress: Progress) -> Watched:
-    process = _Observed(pid)
-    if (state := process.state()) != "running":
-        raise not_running(process.pid, "watch a cycle of", state)
-    process.look("running")
-    one_cycle(process, lock_timeout_ms, progress)
-    process.look("unlock")
-    return process.seen
+def watch(pid: int, lock_timeout_ms: int, narrate: Narrator) -> Watched:
+    client = Client(pid)
+    watcher = _Watcher(client.pid, narrate)
+    with round_trip([client], "cycle", "watch a cycle of", watcher) as run:
+        watcher.seen.after["running"] = snapshot(client.pid)
+        cycle(run, lock_timeout_ms, narrate)
+    return watcher.seen

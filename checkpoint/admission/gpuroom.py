@@ -20,7 +20,6 @@ from ckptscope.text import MIB, size
 MARGIN = 32 * MIB  # for each process: what the driver takes and NVML does not charge to it
 _IDLE = 16 * MIB  # less than any context takes
 _POLL_S = 0.1
-_CLAIM_PATIENCE_S = 120.0
 
 
 class _Share(NamedTuple):
@@ -29,6 +28,7 @@ class _Share(NamedTuple):
     spare: int | None
     estimated: bool
     loose: bool
+    margin: int
 
 
 class Demand(NamedTuple):
@@ -51,13 +51,14 @@ class Demand(NamedTuple):
 def check_workspace(clients: Sequence[Client], gpus: Sequence[nvml.Gpu]) -> None:
     """A checkpoint takes GPU memory too: on a card with no room for 2 MiB more, it failed."""
     for gpu in gpus:
-        pids = [str(client.pid) for client in clients if client.pid in gpu.used_by]
+        pids = [client.pid for client in clients if client.pid in gpu.used_by]
         if pids and gpu.free_bytes is not None and gpu.free_bytes < MARGIN:
-            raise Refused(
-                f"Cannot checkpoint {', '.join(pids)}: GPU {gpu.number} has "
+            raise NoRoom(
+                f"Cannot checkpoint {', '.join(map(str, pids))}: GPU {gpu.number} has "
                 f"{size(gpu.free_bytes)} free, and the driver needs room to work in. Nothing was "
                 f"changed. Leave {size(MARGIN)} free.",
                 options=["force"],
+                pids=pids,
             )
 
 
@@ -78,30 +79,46 @@ def _check_map(pid: int, need: needs.Need, moves: dict[str, str], here: dict[str
         )
 
 
+def _check_present(pid: int, held: Mapping[str, int], here: Mapping[str, str]) -> None:
+    if gone := [uuid for uuid in held if uuid not in here]:
+        raise Refused(
+            f"Cannot restore {pid}: it was on {gone[0]}, which is not on this machine. Nothing was "
+            "changed. Name another GPU in a device map.",
+            options=["device_map"],
+            pids=[pid],
+        )
+
+
 def demands(
     clients: Sequence[Client], pairs: Mapping[bytes, bytes], gpus: Sequence[nvml.Gpu]
 ) -> dict[str, Demand]:
-    """By GPU UUID."""
-    moves = {uuid_text(old): uuid_text(new) for old, new in pairs.items()}
+    """Return what the processes need of each GPU, by its UUID."""
     here = {gpu.uuid: gpu.name for gpu in gpus if gpu.uuid}
     shares = defaultdict(list)
     for client in clients if here else ():
         need = needs.of(client, gpus)
-        held = need.held
-        if moves:
+        held, own = need.held, {} if need.parked else needs.map_for(client, pairs)
+        if moves := {uuid_text(old): uuid_text(new) for old, new in own.items()}:
             _check_map(client.pid, need, moves, here)
             if not held.keys() <= moves.keys():  # it may come from another machine
                 held = dict.fromkeys(moves, max(held.values()))
+        elif not need.parked:
+            _check_present(client.pid, held, here)
+        margin = 0 if need.parked else MARGIN  # a refill that fails can be tried again
         for old, amount in held.items():
             new = moves.get(old, old)
             spare = need.spare.get(old) if new == old else None
-            shares[new].append(_Share(client.pid, amount, spare, need.estimated, need.loose))
+            shares[new].append(
+                _Share(client.pid, amount, spare, need.estimated, need.loose, margin)
+            )
     return {uuid: _add_up(listed) for uuid, listed in shares.items()}
 
 
 def _add_up(shares: Sequence[_Share]) -> Demand:
     # Processes that were checkpointed with less to spare must not be stranded for lack of it.
-    margin = min([MARGIN * len(shares), *(s.spare for s in shares if s.spare is not None)])
+    margin = min(
+        [sum(share.margin for share in shares), *(s.spare for s in shares if s.spare is not None)]
+    )
     return Demand(
         pids=[share.pid for share in shares],
         total=sum(share.held for share in shares) + margin,
@@ -124,6 +141,7 @@ def shortfall(
                 f"{f', with {size(others)} promised to other restores' if others else ''}. "
                 "Nothing was changed. Free some memory, or wait for it.",
                 options=["wait", "force"],
+                pids=demand.pids,
             )
     return None
 
@@ -135,9 +153,9 @@ def admitted(
     wait_s: float = 0,
     give_up: GiveUp | None = None,
 ) -> Iterator[None]:
-    """Restore the checkpointed `clients` in this block. Their room is claimed until it ends."""
+    """Restore the suspended `clients` in this block. Their room is claimed until it ends."""
     began = time.monotonic()
-    wanted = None
+    wanted, was = None, dict[Client, str]()
     with ExitStack() as stack:
         while True:
             with nvml.kept_open():
@@ -147,15 +165,20 @@ def admitted(
                 with ledger.claims() as claimed:
                     gpus = nvml.gpus()
                     if not (refusal := shortfall(wanted, gpus, claimed)):
-                        stack.enter_context(ledger.claim({u: d.total for u, d in wanted.items()}))
+                        amounts = {uuid: demand.total for uuid, demand in wanted.items()}
+                        stack.enter_context(ledger.claim(amounts, clients))
                         break
             # Part of a claim may be allocated already, so the answer is known only at its end.
-            patience_s = 0 if shortfall(wanted, gpus, {}) else _CLAIM_PATIENCE_S
+            patience_s = 0 if shortfall(wanted, gpus, {}) else ledger.CLAIM_PATIENCE_S
             if time.monotonic() - began >= max(wait_s, patience_s) or (give_up and give_up()):
                 raise refusal
             time.sleep(_POLL_S)
             for client in clients:
-                if (state := client.state()) != "checkpointed":
-                    raise Refused(f"Process {client.pid} became {state} while we waited for room.")
+                if (state := client.state()) == "running" or state != was.setdefault(client, state):
+                    raise Refused(
+                        f"Process {client.pid} became {state} while we waited for room.",
+                        code="wrong_state",
+                        pids=[client.pid],
+                    )
             wanted = None
         yield

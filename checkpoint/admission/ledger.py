@@ -1,6 +1,6 @@
 """What one user's ckptscope commands tell each other, in a private folder.
 
-A record says what a checkpointed process held. A claim says what a restore in flight will take.
+A record says what a checkpointed process held. A claim says what a step in flight will take.
 Without a usable folder there are neither, and the checks fall back on estimates.
 """
 
@@ -10,17 +10,21 @@ import os
 import stat
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.errors import NoProcess, NotCuda
 from ckptscope.checkpoint.host import procfs
+from ckptscope.errors import Error, UsageError
 
 VARIABLE = "CKPTSCOPE_RUNTIME_DIR"
 _VERSION = 2
 _PARENTS = ("/tmp", "/dev/shm")  # not $TMPDIR: every command must find the same folder
-_ORPHAN_S = 10.0  # the driver goes on with the restore of a client that was killed
+_ORPHAN_S = 10.0  # how long a claim of an earlier version outlasts its client
+_PROBE_S = 0.05
+CLAIM_PATIENCE_S = 120.0  # how long anybody waits for a claim to end
 
 
 def _folder() -> str | None:
@@ -45,6 +49,11 @@ def _load(path: str) -> dict[str, Any] | None:
 
 def _dump(content: Mapping[str, object]) -> str:
     return json.dumps({"version": _VERSION, **content})
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def _record_path(client: Client) -> str:
@@ -75,47 +84,70 @@ def recall(client: Client) -> dict[str, Any] | None:
 
 
 def forget(client: Client) -> None:
-    with suppress(OSError):
-        os.unlink(_record_path(client))
+    _remove(_record_path(client))
 
 
-def _is_live(path: str) -> bool:
+def _is_still_at_work(identity: Sequence[Any]) -> bool:
+    """Return whether a process may be in a step. The driver answers no query during one."""
+    try:
+        client = Client.identified(*identity)
+        return client.state(client.when_busy(time.monotonic() + _PROBE_S)).is_passing
+    except (NoProcess, NotCuda, UsageError, TypeError):
+        return False
+    except Error:
+        return True
+
+
+def _live_amounts(path: str) -> dict[str, int]:
+    """Return what a claim holds, or remove it if its work is over. A broken one holds nothing."""
+    found = _load(path) or {}
+    amounts, members = found.get("bytes"), found.get("members")
+    if not isinstance(amounts, dict) or not all(isinstance(n, int) for n in amounts.values()):
+        amounts = {}
     with open(path) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return True
-    if time.time() - os.stat(path).st_mtime < _ORPHAN_S:
-        return True
+            return amounts
+    # Its client was killed, and the driver goes on without it.
+    if isinstance(members, list) and found.get("namespace") == procfs.pid_namespace():
+        is_live = any(map(_is_still_at_work, members))
+    else:  # we cannot ask its processes
+        age_s = time.time() - os.stat(path).st_mtime
+        is_live = age_s < (CLAIM_PATIENCE_S if members else _ORPHAN_S)
+    if amounts and is_live:
+        return amounts
     os.unlink(path)
-    return False
+    return {}
 
 
 @contextmanager
 def claims() -> Iterator[Counter[str]]:
-    """Bytes claimed on each GPU, by UUID. Nobody else adds a claim during the block."""
+    """The bytes claimed of each GPU, limit and disk. Nobody else adds a claim meanwhile."""
     claimed: Counter[str] = Counter()
     with ExitStack() as stack:
         if folder := _folder():
             fd = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, fd)
+            stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child may share it
             fcntl.flock(fd, fcntl.LOCK_EX)
             for path in (f"{folder}/{n}" for n in os.listdir(folder) if n.endswith(".claim")):
-                with suppress(OSError):
-                    if _is_live(path) and (found := _load(path)):
-                        claimed.update(found["bytes"])
+                with suppress(FileNotFoundError, IsADirectoryError, PermissionError):
+                    claimed.update(_live_amounts(path))
         yield claimed
 
 
 @contextmanager
-def claim(amounts: Mapping[str, int]) -> Iterator[None]:
-    """Enter this inside `claims`, and leave it when the restore is over."""
+def claim(amounts: Mapping[str, int], clients: Sequence[Client]) -> Iterator[None]:
+    """Enter this inside `claims`, and leave it when the `clients` have taken their step."""
     with ExitStack() as stack:
         with suppress(OSError):
             if amounts and (folder := _folder()):
                 path = f"{folder}/{os.urandom(8).hex()}.claim"
                 file = stack.enter_context(open(path, "x"))
-                stack.callback(os.unlink, path)
+                stack.callback(_remove, path)
                 fcntl.flock(file, fcntl.LOCK_EX)
-                os.write(file.fileno(), _dump({"bytes": amounts}).encode())
+                members = [client.identity for client in clients]
+                found = {"bytes": amounts, "members": members, "namespace": procfs.pid_namespace()}
+                os.write(file.fileno(), _dump(found).encode())
         yield

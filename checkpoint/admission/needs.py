@@ -1,13 +1,19 @@
 """How much GPU memory a process holds, and so needs to be restored."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from __future__ import annotations
 
-from ckptscope.checkpoint.admission import ledger
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ckptscope.checkpoint.admission import ledger, visibility
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.errors import UsageError
 from ckptscope.text import MIB
+
+if TYPE_CHECKING:
+    from ckptscope.checkpoint.driver.control import ShimStatus
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 _DRIFT = 16 * MIB  # its threads still run, and their small mappings merge with the image
@@ -20,6 +26,7 @@ class Need(NamedTuple):
     spare: dict[str, int]  # what was free beside it when it was checkpointed
     estimated: bool
     loose: bool = False  # it may be far too high
+    parked: bool = False  # its context is on the GPU, and only its memory must come back
 
 
 def held(pid: int, gpus: Sequence[nvml.Gpu]) -> dict[str, int]:
@@ -46,8 +53,12 @@ def _outline(pid: int, used: dict[str, int]) -> list[int]:
     return [size for size in _spans(pid) if size >= least] if used else []
 
 
-def record(client: Client, before: Sequence[nvml.Gpu]) -> None:
-    """Call this after a checkpoint, with the GPUs as they were while the process was locked."""
+def record(client: Client, before: Sequence[nvml.Gpu], **circumstances: Any) -> None:
+    """Call this after a checkpoint, with the GPUs as they were while the process was locked.
+
+    Two circumstances can be recorded too. `detour` is a device map that was applied to it in a
+    resume that then failed. `fellows` are the identities of the processes of its tree.
+    """
     used = held(client.pid, before)
     left = [*used]
     if before and not (used and procfs.pid_namespace() == _HOST_PID_NAMESPACE):
@@ -57,39 +68,71 @@ def record(client: Client, before: Sequence[nvml.Gpu]) -> None:
             was = {gpu.uuid: gpu.free_bytes or 0 for gpu in before}
             used, left = {}, [g.uuid for g in after if (g.free_bytes or 0) > was.get(g.uuid, 0)]
     spare = {gpu.uuid: gpu.free_bytes or 0 for gpu in before if gpu.uuid in left}
-    ledger.remember(client, {"held": used, "spare": spare, "outline": _outline(client.pid, used)})
-
-
-def _visible(pid: int, gpus: Sequence[nvml.Gpu]) -> list[str]:
-    """CUDA numbers GPUs as NVML does only if they are all of one kind, or if it is told to."""
-    words = [w.strip() for w in (procfs.variable(pid, "CUDA_VISIBLE_DEVICES") or "").split(",")]
-    same_order = (
-        len({gpu.name for gpu in gpus}) == 1
-        or procfs.variable(pid, "CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    found = {"held": used, "spare": spare, "outline": _outline(client.pid, used)}
+    detour = {old.hex(): new.hex() for old, new in circumstances.get("detour", {}).items()}
+    ledger.remember(
+        client, {**found, "detour": detour, "fellows": circumstances.get("fellows", [])}
     )
-    named = [
-        gpu.uuid
-        for gpu in gpus
-        if (same_order and str(gpu.number) in words)
-        or any(word.startswith("GPU-") and gpu.uuid.startswith(word) for word in words)
-    ]
-    return named if len(named) == len(words) else [gpu.uuid for gpu in gpus]
+
+
+def fellows(client: Client) -> list[Client]:
+    """Return the processes of the tree that this one was suspended with."""
+    with suppress(KeyError, TypeError, UsageError):
+        return [Client.identified(*each) for each in (ledger.recall(client) or {})["fellows"]]
+    return []
+
+
+def map_for(client: Client, pairs: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """Return the device map that takes this process to where `pairs` takes the rest of its job.
+
+    They differ for a process that a failed resume has moved already.
+    """
+    detour = {}
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        recorded = (ledger.recall(client) or {})["detour"]
+        detour = {bytes.fromhex(old): bytes.fromhex(new) for old, new in recorded.items()}
+    if not detour:
+        return dict(pairs)
+    own = {now: pairs.get(first, pairs.get(now, first)) for first, now in detour.items()}
+    return own if any(old != new for old, new in own.items()) else {}
+
+
+def _recorded(client: Client) -> Need | None:
+    """Return what our own checkpoint recorded, if nobody has made another since."""
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        found = ledger.recall(client) or {}
+        held, spare = ({k: int(v) for k, v in found[key].items()} for key in ("held", "spare"))
+        sizes = zip(found["outline"], _outline(client.pid, held), strict=True)
+        if all(abs(then - now) <= _DRIFT for then, now in sizes):
+            return Need(held, spare, estimated=False)
+    return None
 
 
 def of(client: Client, gpus: Sequence[nvml.Gpu]) -> Need:
-    """For a checkpointed process."""
-    candidates = []
-    with suppress(KeyError, TypeError, ValueError, AttributeError):
-        found = ledger.recall(client) or {}
-        if not found["held"]:
-            candidates = [*found["spare"]]
-        else:
-            sizes = zip(found["outline"], _outline(client.pid, found["held"]), strict=True)
-            if all(abs(then - now) <= _DRIFT for then, now in sizes):
-                return Need(found["held"], found["spare"], estimated=False)
-    candidates = candidates or _visible(client.pid, gpus)
-    shim = client.shim()
+    """Return what a checkpointed or parked process needs."""
+    return judge(client, client.shim(), gpus)
+
+
+def judge(client: Client, shim: ShimStatus | None, gpus: Sequence[nvml.Gpu]) -> Need:
+    """Return the same as `of`, from a status that has been fetched already."""
+    away = shim.direct.away if shim else {}
+    if shim and shim.direct.parked:
+        return Need(away, {}, estimated=False, parked=True)
+    seen = shim.guard.needs if shim else {}  # by the shim, at the last checkpoint, whoever made it
+    recorded = _recorded(client)
+    if (
+        recorded
+        and recorded.held
+        and not away
+        and (not seen or seen.keys() == recorded.held.keys())
+    ):
+        return recorded
+    if shim and seen and not shim.guard.estimated:
+        held = {uuid: use.held_bytes for uuid, use in seen.items()}
+        return Need(held, {uuid: use.free_bytes for uuid, use in seen.items()}, estimated=False)
+    known = [*seen] or [*away] or (recorded and [*recorded.spare])
+    candidates = known or visibility.candidates(client.pid, gpus)
     exact = shim.staging_bytes if shim else 0
     image = exact or max(_spans(client.pid), default=0)
-    loose = not exact or len(candidates) > 1
-    return Need(dict.fromkeys(candidates, image), {}, estimated=True, loose=loose)
+    held = {uuid: image + away.get(uuid, 0) for uuid in candidates}
+    return Need(held, {}, estimated=True, loose=not exact or len(candidates) > 1)

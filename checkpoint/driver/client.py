@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from ckptscope.checkpoint.driver import backends, marks, service
+from ckptscope.checkpoint.driver import backends, liveness, marks, service
 from ckptscope.checkpoint.driver.pipe import PATIENCE_S, Connection, GiveUp
 from ckptscope.checkpoint.driver.protocol import SHIM_LIBRARY, Action, Op, command, state_name
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import DriverError, NoProcess, Overdue, Unreachable
+from ckptscope.checkpoint.errors import DriverError, NoProcess, Overdue
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import UsageError
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ckptscope.checkpoint.driver.control import ShimStatus
 
 GRACE_S = 1.0  # how long the driver may outlast a lock's timeout before we stop waiting
+_STARVED_S = 5.0
 
 
 def check_timeout(timeout_ms: int | None) -> int:
@@ -32,6 +33,19 @@ class Client:
         self.pid = procfs.process_of(pid)
         self.started = self._start_time()
         self.patience_s = PATIENCE_S
+
+    @classmethod
+    def identified(cls, pid: int, started: int | None, backend: str | None = None) -> Client:
+        """Return the client for an `identity`. That process may have exited since."""
+        client = cls.__new__(cls)
+        client.pid, client.started, client.patience_s = pid, started, PATIENCE_S
+        client._backend = backends.requested(backend)
+        return client
+
+    @property
+    def identity(self) -> tuple[int, int | None, str | None]:
+        """What tells this process from a later one with its pid, and how we reach it."""
+        return self.pid, self.started, self._backend
 
     @property
     def backend(self) -> str:
@@ -52,7 +66,7 @@ class Client:
             raise self.failure(action, result, state)
 
     def lock(self, timeout_ms: int, give_up: GiveUp | None = None) -> None:
-        """A lock that we stop waiting for is undone when it lands."""
+        """Lock the process. After `Overdue`, a lock that was sent may still land."""
         deadline = time.monotonic() + timeout_ms / 1000 + GRACE_S
 
         def is_over() -> bool:
@@ -61,29 +75,38 @@ class Client:
         try:
             result, state = self._ask(Action.LOCK, timeout_ms, {}, is_over)
         except Overdue as overdue:
-            if not overdue.sent:
-                raise
-            self._unlock_later()
-            raise Unreachable(
-                f"Cannot lock {self.pid}: the driver is still waiting for its kernels. If that "
-                "lock succeeds later, it is undone at once. Try again when the kernels have ended."
-            ) from None
+            if overdue.sent:
+                overdue.code = "timeout"
+                overdue.args = (
+                    f"Cannot lock {self.pid}: the driver is still waiting for its kernels. If that "
+                    "lock succeeds later, it is undone at once. Try again when they have ended.",
+                )
+            raise
         if result:
             raise self.failure(Action.LOCK, result, state)
 
-    def release(self) -> None:
-        """Unlock, and insist: for a process that must not stay locked because of us."""
-        try:
-            self.act(Action.UNLOCK)
-        except DriverError as error:
-            if error.state != "locked":
-                raise
-            self.act(Action.UNLOCK)
-        except NoProcess:
-            raise
-        except Unreachable as error:
-            self._unlock_later()
-            raise Unreachable(f"{error} It will be unlocked as soon as it answers.") from None
+    def when_busy(self, deadline: float) -> GiveUp:
+        """Return a `give_up` for a query, which ends it at `deadline` if the process is in a step.
+
+        A service thread that wants a core and gets none is not in a step, and is given longer.
+        """
+        thread = service.find_service_thread(self.pid)
+        tid = thread.tid if thread else None
+        ticks = liveness.alive(self.pid, tid).cpu_ticks
+        if self.backend == "api":  # loading libcuda is no part of the wait
+            from ckptscope.checkpoint.driver import c_api
+
+            began = time.monotonic()
+            c_api.library()
+            deadline += time.monotonic() - began
+
+        def is_busy() -> bool:
+            if (late_s := time.monotonic() - deadline) < 0:
+                return False
+            now = liveness.alive(self.pid, tid)
+            return now.state != "R" or now.cpu_ticks > ticks + 1 or late_s > _STARVED_S
+
+        return is_busy
 
     def refined(self, state: State, shim: ShimStatus | None) -> State:
         """Return what the driver's `state` comes to, given what the shim knows."""
@@ -113,13 +136,14 @@ class Client:
         return results.explain(self.pid, action, result, state)
 
     def check_same_process(self) -> None:
+        if self.started is None:
+            raise procfs.no_such_process(self.pid)
         if self._start_time() != self.started:
             raise NoProcess(f"Process {self.pid} has exited.")
 
-    def _unlock_later(self) -> None:
-        from ckptscope.checkpoint.driver import deferred_unlock
-
-        deferred_unlock.unlock_later(self)
+    def has_exited(self) -> bool:
+        found = procfs.stat(self.pid)
+        return not found or found.started != self.started or found.state in "ZX"
 
     def _reply_pipe(self) -> str:
         thread = service.find_service_thread(self.pid)

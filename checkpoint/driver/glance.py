@@ -9,10 +9,8 @@ from __future__ import annotations
 import time
 from contextlib import closing
 
-from ckptscope.checkpoint.driver import liveness, service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.hold import Hold
-from ckptscope.checkpoint.driver.pipe import GiveUp
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import Overdue
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
@@ -22,32 +20,11 @@ if TYPE_CHECKING:
     from ckptscope.checkpoint.driver.control import ShimStatus
 
 PATIENCE_S = 0.4
-_STARVED_S = 5.0
 
 
 class Glance(NamedTuple):
     state: State
     shim: ShimStatus | None  # None also while the state is passing
-
-
-def _when_busy(client: Client, deadline: float) -> GiveUp:
-    """A thread that wants a core and gets none is not busy: the machine is."""
-    thread = service.find_service_thread(client.pid)
-    tid = thread.tid if thread else None
-    ticks = liveness.alive(client.pid, tid).cpu_ticks
-    if client.backend == "api":  # loading libcuda is no part of the wait
-        from ckptscope.checkpoint.driver import c_api
-
-        c_api.library()
-        deadline = max(deadline, time.monotonic() + PATIENCE_S)
-
-    def is_busy() -> bool:
-        if (late_s := time.monotonic() - deadline) < 0:
-            return False
-        now = liveness.alive(client.pid, tid)
-        return now.state != "R" or now.cpu_ticks > ticks + 1 or late_s > _STARVED_S
-
-    return is_busy
 
 
 def _look(client: Client, with_shim: bool, linger_s: float) -> Glance:
@@ -59,7 +36,7 @@ def _look(client: Client, with_shim: bool, linger_s: float) -> Glance:
                 return Glance(activity, None)
             time.sleep(0.005)
         try:
-            give_up = _when_busy(client, time.monotonic() + PATIENCE_S)
+            give_up = client.when_busy(time.monotonic() + PATIENCE_S)
             found = client.state(give_up)
             if not with_shim and found != State.LOCKED and found != State.CHECKPOINTED:
                 return Glance(found, None)

@@ -30,13 +30,16 @@ _on_duty: set[Guardian] = set()
 class Guardian:
     """If we die inside the block, a detached process calls `function(*arguments)`.
 
-    The function must be at the top level of a module, and the arguments must be literals. It runs
-    with the holds that were in force when the block began. The guardians of nested blocks run one
-    after the other, the innermost first.
+    The function must be at the top level of a module, and can be named as `"module:function"`.
+    The arguments must be literals. It runs with the holds that were in force when the block began.
+    The guardians of nested blocks run one after the other, the innermost first.
     """
 
-    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
-        self._call = (function.__module__, function.__name__, *arguments)
+    def __init__(self, function: Callable[..., object] | str, *arguments: object) -> None:
+        name = (
+            function if isinstance(function, str) else f"{function.__module__}:{function.__name__}"
+        )
+        self._call = (*name.split(":"), *arguments)
         self.lifeline = self._journal = self._pid = -1
 
     def __enter__(self) -> Guardian:

@@ -58,7 +58,6 @@ class Hold:
                 return
         pause_s = 0.001
         while not self._try():
-            liveness.alive(self.pid)
             if give_up():
                 raise self._busy()
             time.sleep(pause_s)
@@ -106,6 +105,7 @@ class Hold:
             f"Process {self.pid} is held by another ckptscope client{doing}. Nothing was changed. "
             "Try again when that has ended, or wait longer.",
             options=["timeout"],
+            pids=[self.pid],
         )
 
 

@@ -136,6 +136,10 @@ def not_running(pid: int, doing: str, state: str) -> Refused:
     return _wrong_state(pid, state, problem, *_NEXT.get(state, ("try again once it is", None)))
 
 
+def not_locked(pid: int, state: str) -> Refused:
+    return _wrong_state(pid, state, f"Cannot unlock {pid}: it is {state}", *_NEXT[state])
+
+
 def no_image(pid: int, state: str) -> Refused:
     remedy = _NEXT.get(state, ("try again once it is checkpointed", None))
     if step := {"running": "toggle", "locked": "checkpoint", "parked": "checkpoint"}.get(state):

@@ -16,7 +16,10 @@ else:
         def __new__(cls, name, bases, body):
             if not bases:
                 return super().__new__(cls, name, bases, body)
-            return namedtuple(name, body["__annotations__"], module=body["__module__"])
+            made = namedtuple(name, body["__annotations__"], module=body["__module__"])
+            made.__doc__ = body.get("__doc__", made.__doc__)
+            made.__annotations__ = body["__annotations__"]
+            return made
 
     class NamedTuple(metaclass=_Maker):
         pass

@@ -146,6 +146,25 @@ def setups() -> dict[int, Setup]:
         return {number: _setup(nvml, handle) for number, handle in _handles(nvml)} if nvml else {}
 
 
+def lacks_persistence() -> bool:
+    """Return whether any GPU is known to have persistence mode off."""
+    with _session() as nvml:
+        return nvml is not None and any(
+            nvml.number("nvmlDeviceGetPersistenceMode", handle) == 0 for _, handle in _handles(nvml)
+        )
+
+
+def minor_numbers() -> dict[str, int | None]:
+    """Return the N of each GPU's `/dev/nvidiaN`, by its UUID."""
+    with _session() as nvml:
+        if not nvml:
+            return {}
+        return {
+            nvml.text("nvmlDeviceGetUUID", handle): nvml.number("nvmlDeviceGetMinorNumber", handle)
+            for _, handle in _handles(nvml)
+        }
+
+
 def driver_version() -> str | None:
     with _session() as nvml:
         return (nvml and nvml.text("nvmlSystemGetDriverVersion")) or None

@@ -61,10 +61,14 @@ def memory_bytes(pid: int, key: str) -> int:
     return int(status(pid).get(key, "0").split()[0]) << 10
 
 
+def no_such_process(pid: int) -> NoProcess:
+    return NoProcess(f"There is no process {pid}. `ckptscope ps` lists the CUDA processes.")
+
+
 def process_of(pid_or_tid: int) -> int:
     found = status(pid_or_tid)
     if "Tgid" not in found:
-        raise NoProcess(f"There is no process {pid_or_tid}. Check the pid with `nvidia-smi`.")
+        raise no_such_process(pid_or_tid)
     return int(found["Tgid"])
 
 

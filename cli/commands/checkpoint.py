@@ -12,10 +12,10 @@ from ckptscope.cli import _arguments, _operating
 
 
 def configure(parser: ArgumentParser) -> None:
-    _operating.add_target(parser)
+    _operating.add_stepped_target(parser)
     _arguments.add_force(parser)
 
 
 def run(args: Namespace) -> None:
-    with _operating.progress_bar("checkpoint"):
-        _operating.target(args).checkpoint(force=args.force)
+    with _operating.reported(args, "checkpoint") as process:
+        process.checkpoint(force=args.force)

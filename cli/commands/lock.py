@@ -11,7 +11,7 @@ from ckptscope.cli import _arguments, _operating
 
 
 def configure(parser: ArgumentParser) -> None:
-    _operating.add_target(parser)
+    _operating.add_stepped_target(parser)
     parser.add_argument(
         "-t",
         "--timeout",
@@ -22,5 +22,5 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    with _operating.progress_bar("lock"):
-        _operating.target(args).lock(args.timeout)
+    with _operating.reported(args, "lock") as process:
+        process.lock(args.timeout)

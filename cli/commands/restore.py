@@ -12,12 +12,12 @@ from ckptscope.cli import _arguments, _operating
 
 
 def configure(parser: ArgumentParser) -> None:
-    _operating.add_target(parser)
+    _operating.add_stepped_target(parser)
     _operating.add_device_map(parser)
     _operating.add_wait(parser)
     _arguments.add_force(parser)
 
 
 def run(args: Namespace) -> None:
-    with _operating.progress_bar("restore"):
-        _operating.target(args).restore(args.device_map, force=args.force, wait=args.wait)
+    with _operating.reported(args, "restore") as process:
+        process.restore(args.device_map, force=args.force, wait=args.wait)

@@ -11,11 +11,11 @@ from ckptscope.cli import _arguments, _operating
 
 
 def configure(parser: ArgumentParser) -> None:
-    _operating.add_target(parser)
+    _operating.add_stepped_target(parser)
     _operating.add_wait(parser)
     _arguments.add_force(parser)
 
 
 def run(args: Namespace) -> None:
-    with _operating.progress_bar("toggle"):
-        _operating.target(args).toggle(force=args.force, wait=args.wait)
+    with _operating.reported(args, "toggle") as process:
+        process.toggle(force=args.force, wait=args.wait)

@@ -1,6 +1,6 @@
 """Let a locked process use CUDA again.
 
-A checkpointed process must be restored first.
+A checkpointed process must be restored first. A parked one gets its memory back, if that fits.
 
 Example: ckptscope unlock --pid 4121
 """
@@ -11,8 +11,9 @@ from ckptscope.cli import _operating
 
 
 def configure(parser: ArgumentParser) -> None:
-    _operating.add_target(parser)
+    _operating.add_stepped_target(parser)
 
 
 def run(args: Namespace) -> None:
-    _operating.target(args).unlock()
+    with _operating.reported(args, "unlock") as process:
+        process.unlock()

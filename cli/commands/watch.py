@@ -12,7 +12,7 @@ from typing import Any
 from ckptscope import text
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import note, print_json, print_table
-from ckptscope.experiments.measure.driving import Plan
+from ckptscope.experiments.measure.plan import Plan
 from ckptscope.experiments.watch import Watched, watch
 from ckptscope.interrupts import treat_all_as_ctrl_c
 

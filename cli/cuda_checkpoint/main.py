@@ -90,9 +90,15 @@ def _is_forced() -> bool:
     return os.environ.get("CKPTSCOPE_FORCE") == "1"
 
 
+def _drivers_state(client: Client) -> str:
+    """A parked process is `locked` here, and a query waits behind a step, as with NVIDIA's."""
+    state = client.state()
+    return client.refined(state, client.shim()) if state == "checkpointed" else state
+
+
 def _perform(operation: str, pid: int, given: dict[str, str]) -> None:
     if operation == "get-state":
-        return print(Client(pid).state())
+        return print(_drivers_state(Client(pid)))
     if operation == "get-restore-tid":
         return print(service.service_thread(procfs.process_of(pid)).tid)
 

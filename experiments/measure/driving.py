@@ -1,138 +1,86 @@
-"""Drive lock, checkpoint, restore and unlock, and always end with a running process."""
+"""Drive lock, checkpoint, restore and unlock, and always end with running processes."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from ckptscope.checkpoint.accelerator.attach import shim_status
-from ckptscope.checkpoint.accelerator.prepare import await_background, release
-from ckptscope.checkpoint.errors import NoRoom, Refused, Unreachable
-from ckptscope.checkpoint.job import Job
-from ckptscope.checkpoint.process import Process, undo_our_lock
-from ckptscope.errors import Error
-from ckptscope.experiments.measure.workload import Workload
-from ckptscope.interrupts import Deferred
-from ckptscope.tracer.capture.meta import CycleNote
-from ckptscope.tracer.recording import Recording
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.results import not_running
+from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.errors import NoRoom
+from ckptscope.checkpoint.process import Process
+from ckptscope.checkpoint.transition.observer import Observer
+from ckptscope.checkpoint.transition.runner import Transition
 
-Progress = Callable[[str], None]
+Narrator = Callable[[str], None]
 
 MEMORY_PATIENCE_S = 60.0
 
 
-@dataclass(frozen=True)
-class Plan:
-    """`modes` is one round of "stock", "fast" and "kept", which reuses the last buffer."""
+class Narration(Observer):
+    """Tells a person why a cycle does not stop at once."""
 
-    modes: Sequence[str] = ("stock",)
-    repeat: int = 1
-    lock_timeout_ms: int = 60_000
+    def __init__(self, narrate: Narrator) -> None:
+        super().__init__()
+        self.narrate = narrate
 
-
-def _patiently(restore: Callable[..., None], pids: Sequence[int], progress: Progress) -> None:
-    """Somebody may take the GPU's memory while we are off it. They may also give it back."""
-    try:
-        return restore()
-    except NoRoom:
-        progress(f"Waiting up to {MEMORY_PATIENCE_S:.0f} s for GPU memory to restore into.")
-    try:
-        restore(wait=MEMORY_PATIENCE_S)
-    except NoRoom as refusal:
-        again = " ".join(f"--pid {pid}" for pid in pids)
-        raise Refused(
-            f"{refusal}\nThe data is safe. `ckptscope resume {again}` brings it back."
-        ) from None
+    def interrupted(self) -> None:
+        self.narrate("Interrupted. Bringing the target back to running first.")
 
 
 @contextmanager
-def _uninterrupted(progress: Progress) -> Iterator[Deferred]:
-    message = "Interrupted. Bringing the target back to running first."
-    with Deferred(lambda: progress(message)) as interrupt:
-        try:
-            yield interrupt
-        except Error as error:
-            if interrupt.pending:
-                raise KeyboardInterrupt(str(error)) from None
-            raise
+def round_trip(
+    clients: Sequence[Client], verb: str, doing: str, observer: Observer
+) -> Iterator[Transition]:
+    """A transition of running processes, whose undo waits for room if it must.
+
+    `doing` completes the refusal of a process that is not running, as in "Cannot replay on".
+    """
+    with Transition(clients, verb, observer=observer, is_job=False) as run:
+        for member in run.members:
+            if member.state != State.RUNNING:
+                raise not_running(member.pid, doing, member.state)
+        run.log.note(patience_s=MEMORY_PATIENCE_S)
+        yield run
 
 
-def one_cycle(process: Process, lock_timeout_ms: int, progress: Progress) -> None:
-    with _uninterrupted(progress) as interrupt:
-        process.lock(lock_timeout_ms)
-        try:
-            if not interrupt.pending:
-                process.checkpoint()
-                _patiently(process.restore, [process.pid], progress)
-        except BaseException:
-            with suppress(Error):  # if it is not locked, the first error says why
-                undo_our_lock(process)
-            raise
-        undo_our_lock(process)
-
-
-def _cycle_together(pids: Sequence[int], lock_timeout_ms: int, progress: Progress) -> None:
-    if len(pids) == 1:
-        return one_cycle(Process(pids[0]), lock_timeout_ms, progress)
-    job = Job(pids)
-    with _uninterrupted(progress):
-        job.suspend(lock_timeout_ms)
-        _patiently(job.resume, pids, progress)
-
-
-def _configure(pid: int, fast: bool, keep: bool) -> None:
-    shim_status(pid, {"CKPTSCOPE_FAST": str(int(fast)), "CKPTSCOPE_KEEP": str(int(keep))})
-
-
-def _note(pids: Sequence[int], mode: str, start_ns: int, verified: bool | None) -> CycleNote:
-    end_ns = time.monotonic_ns()
-    statuses = [await_background(pid) for pid in pids]  # or the next cycle would be charged for it
-    if mode == "stock":
-        statuses = []
-    reasons = (outcome.why_not for status in statuses for outcome in status.outcomes.values())
-    return {
-        "start_ns": start_ns,
-        "end_ns": end_ns,
-        "verified": verified,
-        "background_ns": max((status.sweep_ns for status in statuses), default=0),
-        "fallback": next(filter(None, reasons), ""),
-    }
-
-
-def run_plan(
-    pids: Sequence[int],
-    plan: Plan,
-    recorded: Recording,
-    progress: Progress,
-    workload: Workload | None = None,
+def restore_patiently(
+    run: Transition, narrate: Narrator, pairs: Mapping[bytes, bytes] | None = None
 ) -> None:
-    """The shims' settings are as before afterwards."""
-    before = {pid: await_background(pid) for pid in pids}
-    modes = list(plan.modes) * plan.repeat
-    notes = recorded.meta.setdefault("cycles", [])
-    recorded.worth_keeping = True
+    """Somebody may take the GPU's memory while we are off it. They may also give it back."""
     try:
-        for index, mode in enumerate(modes):
-            progress(f"Cycle {index + 1} of {len(modes)}: {mode}")
-            leaves_buffer = modes[index + 1 : index + 2] == ["kept"]
-            for pid in pids:
-                if mode == "fast" and "kept" in modes:
-                    release(pid)  # "fast" then means with nothing prepared
-                _configure(pid, fast=mode != "stock", keep=leaves_buffer or before[pid].keep)
-            if workload:
-                workload.refill()
-            start_ns = time.monotonic_ns()
-            _cycle_together(pids, plan.lock_timeout_ms, progress)
-            wrong = workload.wrong_words() if workload else None
-            notes.append(_note(pids, mode, start_ns, None if wrong is None else not wrong))
-            if wrong:
-                raise Error(
-                    f"Verification failed: {wrong} words were wrong after a {mode} cycle. "
-                    "Do not use this mode on this machine, and please report it."
-                )
-    finally:
-        for pid, status in before.items():
-            with suppress(Unreachable, Refused):  # a dying process no longer shows its driver
-                _configure(pid, status.fast, status.keep)
-                if not status.keep and "kept" in modes:
-                    release(pid)
+        return run.restore(run.members, pairs)
+    except NoRoom:
+        narrate(f"Waiting up to {MEMORY_PATIENCE_S:.0f} s for GPU memory to restore into.")
+    try:
+        run.restore(run.among(State.PARKED, State.CHECKPOINTED), pairs, wait_s=MEMORY_PATIENCE_S)
+    except NoRoom as refusal:
+        run.log.note(patience_s=0)
+        if pairs:  # the undo tries the GPUs that it had
+            raise
+        raise NoRoom(
+            f"{refusal}\nThe data is safe, and a resume brings it back.",
+            command="resume",
+            pids=[member.pid for member in run.members],
+        ) from None
+
+
+def cycle(run: Transition, lock_timeout_ms: int, narrate: Narrator) -> None:
+    """Take the four steps on the processes of a `round_trip`."""
+    run.lock(run.members, lock_timeout_ms)
+    run.check_cancelled()
+    run.checkpoint(run.members)
+    restore_patiently(run, narrate)
+    run.unlock(run.members)
+
+
+def _cycle(clients: Sequence[Client], lock_timeout_ms: int, narrate: Narrator) -> None:
+    with round_trip(clients, "cycle", "cycle", Narration(narrate)) as run:
+        cycle(run, lock_timeout_ms, narrate)
+
+
+def one_cycle(process: Process, lock_timeout_ms: int, narrate: Narrator) -> None:
+    _cycle([process._client], lock_timeout_ms, narrate)
+
+
+def cycle_together(pids: Sequence[int], lock_timeout_ms: int, narrate: Narrator) -> None:
+    _cycle([Client(pid) for pid in pids], lock_timeout_ms, narrate)

@@ -11,7 +11,7 @@ from ckptscope.checkpoint.driver.control import ShimStatus
 from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.errors import Error
-from ckptscope.experiments.measure.driving import _cycle_together as cycle_together
+from ckptscope.experiments.measure.driving import cycle_together
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.tracer.capture.meta import CycleNote
 from ckptscope.tracer.recording import Recording

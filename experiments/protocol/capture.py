@@ -14,7 +14,8 @@ from ckptscope.checkpoint.driver.devicemap import uuid_bytes
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.process import Process
 from ckptscope.errors import Error
-from ckptscope.experiments.measure.driving import Plan, Progress, one_cycle
+from ckptscope.experiments.measure.driving import Narrator, one_cycle
+from ckptscope.experiments.measure.plan import Plan
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.experiments.protocol import clients, findings, toggle
 from ckptscope.experiments.protocol.findings import Findings
@@ -98,7 +99,7 @@ def _taken(step: Step, client: clients.Client, pid: int) -> Step:
     )
 
 
-def capture(output: Path, utility: str | None, progress: Progress) -> Findings:
+def capture(output: Path, utility: str | None, progress: Narrator) -> Findings:
     client = clients.through_utility(utility) if utility else clients.through_api
     with (
         recording.for_launch(output, []) as recorded,
@@ -127,7 +128,7 @@ class FastCycle:
     why_not: str | None
 
 
-def fast_cycle(progress: Progress) -> FastCycle:
+def fast_cycle(progress: Narrator) -> FastCycle:
     """Through our own pipe client, whatever verdict there was before."""
     progress("Running a fast cycle through the pipe, on another throwaway workload")
     with Workload(_environment({"CKPTSCOPE_FAST": "1"})) as workload:
@@ -152,7 +153,7 @@ class Verdict:
     remembered_in: str | None  # None: libcuda has no build id
 
 
-def judge(found: Findings, progress: Progress) -> Verdict:
+def judge(found: Findings, progress: Narrator) -> Verdict:
     cycle = fast_cycle(progress) if findings.speaks_our_protocol(found) else None
     use_pipe, build = bool(cycle and cycle.verified), found["build_id"]
     return Verdict(use_pipe, cycle, build and verdicts.remember(build, use_pipe, found["driver"]))

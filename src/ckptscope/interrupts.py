@@ -34,6 +34,7 @@ class Deferred:
             outer(number, frame)
 
     def __enter__(self) -> Deferred:
+        self._before.clear()
         with suppress(ValueError):
             for number in SIGNALS:
                 handler = signal.getsignal(number)

@@ -36,9 +36,11 @@ def test_a_tree_suspends_and_resumes(world):
     children = sorted(int(launcher.stdout.readline()) for _ in range(2))
     tree = ("--tree", "--pid", launcher.pid, "--pid", children[0])
     report = json.loads(world.ckptscope("suspend", *tree, "--json").stdout)
-    assert sorted(report, key=lambda member: member["pid"]) == [
-        {"pid": pid, "state": "checkpointed", "error": None} for pid in children
-    ]
+    rows = sorted((row["pid"], row["state"], row["error"], row["code"]) for row in report)
+    assert rows == [(pid, "checkpointed", None, None) for pid in children]
+    for row in report:
+        assert [*row["steps"]] == ["lock", "checkpoint"]
+        assert 0 < sum(row["steps"].values()) < row["seconds"]
     assert world.ckptscope("resume", *tree).stdout.count("running") == 2
     idle = world.popen(["cat"])
     assert "not a CUDA" in world.ckptscope("suspend", "--tree", "-p", idle.pid, status=1).stderr
@@ -94,8 +96,7 @@ def test_a_death_at_each_step_for_each_member_leaves_nobody_locked(world, step):
         with pytest.raises(Error, match="died"), job.suspended():
             pass
         assert reported(job)[index] == "exited"
-        assert states(one, other) == ["checkpointed" if step == "restore" else "running"] * 2
-        job_of([one, other]).resume()
+        assert states(one, other) == ["running"] * 2
     assert one.intact() and other.intact()
 
 

@@ -2,12 +2,13 @@
 
 import ctypes
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ckptscope import DriverError, Process, Refused
+from ckptscope import Cancelled, DriverError, Process, Refused
 from ckptscope.checkpoint.admission import ledger
 from ckptscope.checkpoint.driver import results, service
 from ckptscope.checkpoint.driver.client import Client
@@ -106,8 +107,9 @@ def test_many_clients_and_one_that_was_killed(gpu):
 def test_a_lock_that_we_left_is_undone(gpu):
     target = gpu.tenant(2)
     target.ask("spin(2)")
-    with pytest.raises(Exception, match="undone"):
-        Client(target.pid).lock(0, lambda: True)
+    threading.Timer(0.3, (cancel := threading.Event()).set).start()
+    with pytest.raises(Cancelled):
+        Process(target.pid).lock(cancel=cancel)
     wait_for(lambda: states(target) == ["running"], 10)
     time.sleep(0.5)
     assert states(target) == ["running"] and target.intact()

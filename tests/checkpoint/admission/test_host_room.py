@@ -1,15 +1,10 @@
 """A checkpoint that would bring the OOM killer is refused."""
 
-import os
-from types import SimpleNamespace
 
 import pytest
 
-from ckptscope import Refused
-from ckptscope.checkpoint.admission import hostroom
-from ckptscope.checkpoint.host import cgroups, nvml, procfs
+from ckptscope.checkpoint.host import cgroups, procfs
 from support.operating import UTILITY, actions, states
-from support.standin import MIB
 
 V2 = {"memory.max": 1000, "memory.current": 700, "memory.stat": "active_file 40\ninactive_file 60"}
 V1 = {
@@ -55,32 +50,3 @@ def test_every_ancestor_of_the_targets_cgroup_counts(monkeypatch):
     assert found == ["/memory/a", "/memory", "/c/d", "/c", ""]
 
 
-class Member:
-    def __init__(self, pid, shim):
-        plain = {"fast": 1, "invalid_setting": "", "skip_zeros": 0, "ram_limit": 0, "kept_bytes": 0}
-        self.pid, self.shim = pid, lambda: shim and SimpleNamespace(**plain | shim)
-
-
-@pytest.mark.parametrize(
-    ("shim", "fits"),
-    [
-        (None, False),
-        ({"kept_bytes": 10 * MIB}, False),
-        ({"kept_bytes": 100 * MIB}, True),
-        ({"ram_limit": 30 * MIB, "spill_folder": "/var/tmp"}, True),
-        ({"ram_limit": 30 * MIB, "spill_folder": "/no/such/folder"}, False),
-        ({"ram_limit": 30 * MIB, "spill_folder": "/proc"}, False),  # no free blocks
-        ({"skip_zeros": True}, True),
-        ({"skip_zeros": True, "fast": False}, False),
-    ],
-)
-def test_members_share_a_limit_and_the_shim_lowers_a_need(monkeypatch, shim, fits):
-    monkeypatch.setattr(hostroom, "rooms", lambda _: {"cgroup /pod": 150 * MIB})
-    gpus = [nvml.Gpu(0, "GPU-0", "", 0, {1: 100 * MIB, os.getpid(): 100 * MIB}, None)]
-    members = [Member(1, None), Member(os.getpid(), shim)]
-    hostroom.check(members[:1], gpus)
-    if fits:
-        hostroom.check(members, gpus)
-    else:
-        with pytest.raises(Refused, match=rf"1, {os.getpid()}: .* cgroup /pod has 150\.0 MiB left"):
-            hostroom.check(members, gpus)

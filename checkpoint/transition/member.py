@@ -1,0 +1,33 @@
+"""One process's part in a transition."""
+
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.hold import Hold
+from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.transition.result import MemberResult
+from ckptscope.errors import code_of
+
+
+class Member:
+    """A process, where it stands, and what a transition has done to it."""
+
+    def __init__(self, client: Client) -> None:
+        self.client, self.pid = client, client.pid
+        self.hold: Hold | None = None
+        self.was = State.UNKNOWN  # when the transition began
+        self.state = State.UNKNOWN  # when we last heard
+        self.error: BaseException | None = None
+        self.seconds: dict[str, float] = {}
+        # The rest is written only by the undo log.
+        self.home = State.UNKNOWN  # where an undo takes it
+        self.is_ours = False  # our steps, and nobody else's, have taken it from there
+        self.pending: str | None = None  # a step that was begun and has not been answered
+        self.moved: dict[bytes, bytes] = {}  # the device map of our restore
+
+    def announce(self, activity: State | None) -> None:
+        if self.hold and self.hold.fd >= 0:
+            self.hold.announce(activity)
+
+    def result(self) -> MemberResult:
+        error = self.error
+        described = (str(error) or type(error).__name__, code_of(error)) if error else (None, None)
+        return MemberResult(self.pid, self.state, *described, dict(self.seconds))

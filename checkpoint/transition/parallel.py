@@ -1,0 +1,62 @@
+"""Do something to each member of a job, to as many at once as our limits allow."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.transition.member import Member
+
+_DESCRIPTORS_EACH = 6  # a connection's four pipes, one being opened, and a file of /proc
+_TICK_S = 0.1
+
+
+def widest(count: int) -> int:
+    """Return how many of `count` processes we have the descriptors to talk to at once."""
+    if count < 2:
+        return 1
+    spare = os.sysconf("SC_OPEN_MAX") - len(procfs.numbered("/proc/self/fd"))
+    return max(1, min(count, spare // _DESCRIPTORS_EACH))
+
+
+def for_each(
+    members: Sequence[Member],
+    work: Callable[[Member], None],
+    width: int,
+    tell: Callable[[int], None],
+    abort: Callable[[], None],
+) -> None:
+    """Call `work`, which must not raise, on other threads, and `tell` how many are done on this.
+
+    A signal handler of the program's may raise here at any time. Then `abort` is called, and the
+    work is waited for all the same.
+    """
+    waiting, done = iter(members), []
+    all_done = threading.Event()
+
+    def serve() -> None:
+        for member in waiting:
+            try:
+                work(member)
+            finally:
+                done.append(member)
+                if len(done) == len(members):
+                    all_done.set()
+
+    started = 0
+    try:
+        try:
+            for started in range(1, width + 1):  # noqa: B007
+                threading.Thread(target=serve, name="ckptscope-step").start()
+        except RuntimeError:  # at the limit of threads
+            serve()
+        tell(len(done))
+        while not all_done.wait(_TICK_S):
+            tell(len(done))
+    except BaseException:
+        abort()
+        done.extend(waiting)  # nobody will begin these
+        while started and len(done) < len(members):
+            all_done.wait(_TICK_S)
+        raise
+    tell(len(done))

@@ -1,0 +1,230 @@
+"""Hold some processes, take steps on them, and undo those steps if anything goes wrong."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from ckptscope.checkpoint.driver import hold
+from ckptscope.checkpoint.driver.client import Client, check_timeout
+from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.errors import Busy, Cancelled, NoProcess, Refused
+from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host.log import INFO, WARNING, log
+from ckptscope.checkpoint.transition import steps
+from ckptscope.checkpoint.transition.member import Member
+from ckptscope.checkpoint.transition.observer import Observer
+from ckptscope.checkpoint.transition.result import Result
+from ckptscope.checkpoint.transition.stepper import Stepper
+from ckptscope.checkpoint.transition.undo_log import DELEGATED, UndoLog
+from ckptscope.errors import Error
+from ckptscope.interrupts import Deferred
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from threading import Event
+    from typing import Any
+
+_SETTLED = (State.RUNNING, State.LOCKED, State.PARKED, State.CHECKPOINTED)
+
+
+class Transition(Stepper):
+    """One operation on some processes, as a context manager.
+
+    Entering it holds the processes and learns their states. If the block raises, is cancelled, or
+    this process dies, the steps taken in it are undone. `verb` names the operation.
+
+    `timeout_ms` is the deadline for the processes to be free, to answer and to lock. With 0 there
+    is none; with None, only other clients are given up on, after five minutes. `wait_s` is added
+    to it. A transition that `is_job` refuses processes that take no commands, and its errors say
+    where they left each. With `outlives_members`, it goes on when some are dead or ruined, and
+    raises that at its end.
+    """
+
+    def __init__(
+        self,
+        clients: Sequence[Client],
+        verb: str,
+        *,
+        timeout_ms: int | None = None,
+        wait_s: float = 0,
+        sequential: bool = False,
+        cancel: Event | None = None,
+        observer: Observer | None = None,
+        is_job: bool = True,
+        outlives_members: bool = False,
+    ) -> None:
+        members = [Member(client) for client in clients]
+        sequential = sequential or (len(members) > 1 and _in_a_launched_job(members))
+        super().__init__(
+            UndoLog(members, sequential=sequential, outlives_members=outlives_members), observer
+        )
+        self.verb = verb
+        self.result = Result(verb, 0.0, {}, ())
+        self._timeout_ms = check_timeout(timeout_ms)
+        self._patience_s = wait_s + (
+            hold.PATIENCE_S if timeout_ms is None else timeout_ms / 1000 or math.inf
+        )
+        self._cancel, self._is_job = cancel, is_job
+        self._signals = Deferred(self.observer.interrupted)
+        self._holding = ExitStack()
+        self._began = time.monotonic()
+
+    def __enter__(self) -> Transition:
+        self._began = time.monotonic()
+        self._signals.__enter__()
+        try:
+            self._holds = self._holding.enter_context(
+                hold.holding_each(self._open(), self._is_over)
+            )
+            self.count("wait", time.monotonic() - self._began)
+            for member in self.members:
+                member.hold = self._holds.get(member.pid)
+            self.run("query", self.among(State.UNKNOWN), self._survey)
+        except BaseException as error:
+            self.__exit__(type(error), error)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        try:
+            with self._holding:
+                try:
+                    if error:
+                        self.undo()
+                except BaseException as interruption:
+                    error = interruption
+                    raise
+                finally:
+                    self._leave_to_guardian(failed=error is not None)
+            error = self._conclude(error)
+        except BaseException:
+            self._signals.__exit__(BaseException)
+            raise
+        self._pass_signal_on(error)
+        if error and kind is None:
+            raise error
+
+    def is_cancelled(self) -> bool:
+        asked = self._signals.pending is not None or bool(self._cancel and self._cancel.is_set())
+        return asked or super().is_cancelled()
+
+    def check_cancelled(self) -> None:
+        if self.is_cancelled():
+            raise self._cancellation()
+
+    def lock(self, members: Sequence[Member], timeout_ms: int | None = None) -> None:
+        """Lock the processes at once, by the transition's deadline unless a timeout is given."""
+        self.check_cancelled()
+        if timeout_ms is None and self._timeout_ms:
+            spent_ms = int((time.monotonic() - self._began) * 10) * 100
+            timeout_ms = max(1, self._timeout_ms - spent_ms)
+        super().lock(members, timeout_ms)
+
+    def delegate(self) -> dict[str, Any]:
+        """Count whatever happens to the processes from now on as our doing.
+
+        Return the arguments for `subprocess` with which a child inherits the holds, and is waited
+        for by the guardian if we die.
+        """
+        self.log.guard()
+        for member in self.among(*_SETTLED):
+            self.log.begin(member, DELEGATED)
+        lifeline = self.log.guardian.lifeline if self.log.guardian else -1
+        return {
+            "env": os.environ | self._holds.environment(),
+            "pass_fds": [lifeline] if lifeline >= 0 else [],
+        }
+
+    @contextmanager
+    def signals_let_through(self) -> Iterator[None]:
+        """Do not put off signals during the block, in which the caller's own code runs."""
+        self._signals.__exit__(BaseException)
+        try:
+            yield
+        finally:
+            self._signals.__enter__()
+
+    def _is_over(self) -> bool:
+        return self.is_cancelled() or time.monotonic() - self._began > self._patience_s
+
+    def _open(self) -> Iterator[hold.Hold]:
+        for member in self.members:
+            try:
+                member.client.check_same_process()
+                yield hold.Hold.open(member.pid)
+            except NoProcess as death:
+                member.state = State.EXITED
+                if not self.blame(member, death):
+                    raise
+
+    def _survey(self, member: Member) -> None:
+        member.state = steps.observe(member.client, self._is_over)
+        while self._is_job and member.state.is_passing and not self._is_over():
+            time.sleep(0.02)
+            member.state = steps.observe(member.client, self._is_over)
+        self.log.surveyed(member)
+        if self._is_job and member.state == State.FAILED:
+            from ckptscope.checkpoint.driver import results
+
+            raise results.ruined(member.pid)
+        if self._is_job and member.state not in _SETTLED:
+            message = (
+                f"Process {member.pid} is {member.state}, so it takes no commands. "
+                "If that lasts, restart it or leave it out."
+            )
+            raise Busy(message) if member.state.is_passing else Refused(message, code="wrong_state")
+
+    def _leave_to_guardian(self, failed: bool) -> None:
+        """What does not answer now is undone when it does. It stays held until then."""
+        left = [member for member in self.members if member.pending] if failed else []
+        try:
+            if left and self.log.guardian:
+                self.log.note(finish=None, only=[member.pid for member in left])
+                if self.log.guardian.hand_over():
+                    for member in left:
+                        log(WARNING, "Process %d will be put back when it answers", member.pid)
+                        if member.hold:
+                            member.hold.handed_over = True
+        finally:
+            self.log.close()
+
+    def _cancellation(self) -> Cancelled:
+        how = "cancelled" if self._signals.pending is None else "interrupted by a signal"
+        return Cancelled(f"The {self.verb} was {how}.")
+
+    def _conclude(self, error: BaseException | None) -> BaseException | None:
+        """Make the result, and return the error that the operation ends with."""
+        error = error or next(iter(self.losses), None)
+        if error and not any(member.error for member in self.members):
+            named = error.pids if isinstance(error, Error) else ()
+            for member in [m for m in self.members if m.pid in named] or self.members:
+                member.error = error
+        seconds = time.monotonic() - self._began
+        members = tuple(member.result() for member in self.members)
+        self.result = Result(self.verb, seconds, dict(self.seconds), members)
+        states = ", ".join(f"{member.pid} is {member.state}" for member in members)
+        ended = f"failed after {seconds:.3f} s ({error})" if error else f"took {seconds:.3f} s"
+        log(WARNING if error else INFO, "The %s %s: %s", self.verb, ended, states)
+        if self._is_job and isinstance(error, Error) and self.among(*_SETTLED, State.FAILED):
+            from ckptscope.checkpoint.transition.failures import summarise
+
+            summarise(error, [*self.losses, *self.failures], self.verb, self.members)
+        return error
+
+    def _pass_signal_on(self, error: BaseException | None) -> None:
+        """Raise the signal that was put off. A failure that it did not cause goes with it."""
+        try:
+            self._signals.__exit__(None)
+        except KeyboardInterrupt:
+            if isinstance(error, Error) and (self.log.unfinished() or error.code != Cancelled.code):
+                raise KeyboardInterrupt(str(error)) from error
+            raise
+
+
+def _in_a_launched_job(members: Sequence[Member]) -> bool:
+    """NVIDIA requires the processes of a job file to be checkpointed one at a time."""
+    return any(procfs.variable(member.pid, "CUDA_CHECKPOINT_JOB_FILE") for member in members)

@@ -1,0 +1,331 @@
+"""Take a step on several processes, with the checks before it, and undo steps from the log."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.errors import (
+    DriverError,
+    NoProcess,
+    NoRoom,
+    NotCuda,
+    Overdue,
+    Ruined,
+)
+from ckptscope.checkpoint.host.log import DEBUG, log
+from ckptscope.checkpoint.transition import parallel, steps
+from ckptscope.checkpoint.transition.member import Member
+from ckptscope.checkpoint.transition.observer import Observer
+from ckptscope.checkpoint.transition.undo_log import DELEGATED, UndoLog
+from ckptscope.errors import Error
+
+_STEPS = {  # what the process is during each step, and after it
+    "lock": (State.LOCKING, State.LOCKED),
+    "park": (State.CHECKPOINTING, State.PARKED),
+    "checkpoint": (State.CHECKPOINTING, State.CHECKPOINTED),
+    "store": (State.CHECKPOINTING, None),
+    "restore": (State.RESTORING, State.LOCKED),
+    "unlock": (None, State.RUNNING),
+}
+_COPYING = ("park", "checkpoint", "restore")
+_RETRY_S = 0.1
+_ANSWER_S = 1.0  # an undo leaves a process that takes longer to the guardian
+AWAY = (State.PARKED, State.CHECKPOINTED)
+
+
+class Stepper:
+    """The steps of a transition, on processes that are held already.
+
+    Each step runs on all the given members, and then raises its first failure, if it had any.
+    """
+
+    def __init__(self, log: UndoLog, observer: Observer | None = None) -> None:
+        self.log = log
+        self.members = [*log.members.values()]
+        self.observer = observer or Observer()
+        self.failures: list[Exception] = []
+        self.losses: list[Exception] = []  # deaths and ruin that did not stop the others
+        self.seconds: dict[str, float] = {}
+        self._is_undoing = self._is_aborted = False
+
+    def among(self, *states: str) -> list[Member]:
+        return [member for member in self.members if member.state in states]
+
+    def is_cancelled(self) -> bool:
+        return self._is_aborted
+
+    def check_cancelled(self) -> None:
+        """Raise `Cancelled` if the transition has been told to stop."""
+
+    def count(self, step: str, seconds: float) -> None:
+        self.seconds[step] = self.seconds.get(step, 0) + seconds
+
+    def blame(self, member: Member, error: Exception) -> bool:
+        """Record a member's failure. Return whether the others go on without it."""
+        member.error = member.error or error
+        is_loss = self.log.notes["outlives_members"] and isinstance(error, NoProcess | Ruined)
+        (self.losses if is_loss else self.failures).append(error)
+        return bool(is_loss)
+
+    def lock(self, members: Sequence[Member], timeout_ms: int | None = None) -> None:
+        self._step("lock", members, lambda m: m.client.lock(timeout_ms or 0, self.is_cancelled))
+
+    def checkpoint(self, members: Sequence[Member], force: bool = False) -> None:
+        if not members:
+            return
+        from ckptscope.checkpoint.admission import gpuroom, hostroom
+        from ckptscope.checkpoint.host import nvml
+
+        # In any other state, the driver has the better answer.
+        clients = [m.client for m in members if m.state in (State.LOCKED, State.PARKED)]
+        gpus = nvml.gpus() if clients else []
+        with ExitStack() as room:
+            if not force:
+                gpuroom.check_workspace(clients, gpus)
+                self._admit(room, hostroom.admitted(clients, gpus, self._gives_up_waiting))
+            self.log.note(gpus=[tuple(gpu) for gpu in gpus])
+            self._step(
+                "checkpoint",
+                members,
+                lambda m: steps.checkpoint(m.client, gpus, **self.circumstances(m)),
+            )
+
+    def park(self, members: Sequence[Member]) -> None:
+        self._step("park", members, lambda m: steps.park(m.client, **self.circumstances(m)))
+
+    def choose_store(self, members: Sequence[Member], folder: str) -> None:
+        """Have the processes' images go to a store. `store` completes that after the checkpoint."""
+        from ckptscope.checkpoint.driver import store
+
+        self.log.guard()
+        self.log.note(chose_store=True)
+        self.run("query", members, lambda member: store.choose(member.pid, folder))
+
+    def store(self, members: Sequence[Member]) -> None:
+        from ckptscope.checkpoint.driver import store
+
+        self._step("store", members, lambda member: store.finish(member.pid))
+
+    def restore(
+        self,
+        members: Sequence[Member],
+        pairs: Mapping[bytes, bytes] | None = None,
+        force: bool = False,
+        wait_s: float = 0,
+    ) -> None:
+        """Restore the processes if all fit, waiting up to `wait_s` for that."""
+        deadline = time.monotonic() + wait_s
+        while members:
+            known = len(self.failures)
+            try:
+                return self._restore_once(members, dict(pairs or {}), force, deadline)
+            except NoRoom:  # the shim saw less room than we did, and can be asked again
+                others = [e for e in self.failures[known:] if not isinstance(e, NoRoom)]
+                if others or time.monotonic() >= deadline or self._gives_up_waiting():
+                    raise
+            for member in members:
+                member.error = None if member.error in self.failures[known:] else member.error
+            del self.failures[known:]
+            members = [member for member in members if member.state in AWAY]
+            time.sleep(_RETRY_S)
+
+    def unlock(self, members: Sequence[Member]) -> None:
+        self._step("unlock", members, lambda member: steps.unlock(member.client))
+
+    def let_run(self, members: Sequence[Member]) -> None:
+        """Unlock the processes, and insist: from here on, an undo too leads to running."""
+        if members:
+            self.log.guard()
+        for member in members:
+            self.log.rehome(member, State.RUNNING)
+        self.unlock(members)
+
+    def undo(self, members: Sequence[Member] | None = None) -> None:
+        """Take back our own steps, as far as can be. Failures are recorded, not raised.
+
+        A process that does not answer is left with a pending step, for the guardian.
+        """
+        self.log.note(finish=None)
+        self._is_undoing = True
+        try:
+            members = self.log.unfinished() if members is None else members
+            self._attempt(self.refresh, [m for m in members if m.pending in (None, DELEGATED)])
+            self._take_home([m for m in members if m.is_ours and not m.pending])
+            if self.log.notes.get("chose_store"):
+                from ckptscope.checkpoint.driver import store
+
+                for member in self.members:
+                    if not member.pending:
+                        store.cancel(member.pid)
+        finally:
+            self._is_undoing = False
+
+    def refresh(self, members: Sequence[Member]) -> None:
+        """Learn where the processes are. One that somebody else has moved is no longer ours."""
+
+        def look(member: Member) -> None:
+            is_delegated, deadline = member.pending == DELEGATED, time.monotonic() + _ANSWER_S
+            try:
+                state = steps.observe(member.client, member.client.when_busy(deadline))
+            except (NoProcess, NotCuda):
+                self.log.end(member, State.EXITED)
+                raise
+            except Exception:
+                self.log.begin(member, member.pending or "query")
+                raise
+            self.log.end(member, state, is_delegated or (member.is_ours and state == member.state))
+
+        self.run("query", members, look)
+
+    def circumstances(self, member: Member) -> dict[str, object]:
+        """Return what the record of a suspended process says besides its size."""
+        return {"detour": member.moved, "fellows": self.log.notes.get("fellows", [])}
+
+    def run(self, name: str, members: Sequence[Member], work: Callable[[Member], None]) -> None:
+        """Do `work` for each member, at once unless it copies memory in a sequential job."""
+        if not members:
+            return
+        known = len(self.failures)
+        in_turn = self.log.notes["sequential"] and name in _COPYING
+
+        def attempt(member: Member) -> None:
+            is_pointless = len(self.failures) > known and name != "unlock" and name != "query"
+            if is_pointless and not self._is_undoing:
+                return
+            try:
+                work(member)
+            except Exception as error:  # whatever it is, the undo must still run
+                if isinstance(error, NoProcess):
+                    member.state = State.EXITED
+                self.blame(member, error)
+
+        def tell(done: int) -> None:
+            with suppress(Exception):  # a broken display must not leave a job half locked
+                self.observer.progress(name, done, len(members))
+
+        def abort() -> None:
+            self._is_aborted = True
+
+        width = 1 if in_turn else parallel.widest(len(members))
+        parallel.for_each(members, attempt, width, tell, abort)
+        if failures := self.failures[known:]:
+            if not self._is_undoing and isinstance(failures[0], Overdue):
+                self.check_cancelled()
+            raise failures[0]
+
+    def _gives_up_waiting(self) -> bool:
+        return self.is_cancelled() and not self._is_undoing and "patience_s" not in self.log.notes
+
+    def _admit(self, room: ExitStack, admission: AbstractContextManager[object]) -> None:
+        began = time.monotonic()
+        try:
+            room.enter_context(admission)
+        except NoRoom:
+            if self._gives_up_waiting():
+                self.check_cancelled()
+            raise
+        finally:
+            self.count("wait", time.monotonic() - began)
+
+    def _restore_once(
+        self, members: Sequence[Member], pairs: dict[bytes, bytes], force: bool, deadline: float
+    ) -> None:
+        from ckptscope.checkpoint.admission import gpuroom, preconditions
+        from ckptscope.checkpoint.host import nvml
+
+        away = [member.client for member in members if member.state in AWAY]
+        preconditions.check_map_is_supported(away if pairs else [])
+        with ExitStack() as room:
+            room.enter_context(nvml.kept_open())
+            if away and not force:
+                wait_s = max(0, deadline - time.monotonic())
+                self._admit(room, gpuroom.admitted(away, pairs, wait_s, self._gives_up_waiting))
+            checkpointed = [m.client for m in members if m.state == State.CHECKPOINTED]
+            room.enter_context(preconditions.driver_initialised(checkpointed))
+            self._step(
+                "restore",
+                members,
+                lambda m: steps.restore(m.client, m.state, pairs, force),
+                moved=pairs,
+            )
+
+    def _step(
+        self, step: str, members: Sequence[Member], act: Callable[[Member], None], **logged: object
+    ) -> None:
+        during, after = _STEPS[step]
+
+        def take(member: Member) -> None:
+            began = time.monotonic()
+            self.log.begin(member, step, **logged)
+            member.announce(
+                State.RESTORING if member.state == State.PARKED and not during else during
+            )
+            try:
+                act(member)
+            except Exception as error:
+                self._record_failure(member, error)
+                raise
+            else:
+                self.log.end(member, after or member.state, member.is_ours or bool(after))
+            finally:
+                if not member.pending:
+                    member.announce(None)
+                seconds = time.monotonic() - began
+                member.seconds[step] = member.seconds.get(step, 0) + seconds
+                log(DEBUG, "%s of %d: %.3f s, now %s", step, member.pid, seconds, member.state)
+
+        if not members:
+            return
+        self.log.guard()
+        began = time.monotonic()
+        try:
+            self.run(step, members, take)
+        finally:
+            self.count(step, seconds := time.monotonic() - began)
+        if not self._is_undoing:
+            self.observer.step_ended(step, seconds)
+
+    def _record_failure(self, member: Member, error: Exception) -> None:
+        """Log where a failed step left the process. If we cannot know, the step stays pending."""
+        if isinstance(error, NoProcess):
+            self.log.end(member, State.EXITED)
+        elif isinstance(error, DriverError):
+            state = State(error.state)
+            is_foreign = error.code == "wrong_state" and state != member.state
+            by_us = not is_foreign and (member.is_ours or state != member.state)
+            self.log.end(member, state, by_us)
+        elif isinstance(error, Overdue) and not error.sent:
+            self.log.end(member, member.state, member.is_ours)
+        elif not isinstance(error, Overdue):
+            with suppress(Error, OSError):
+                client: Client = member.client
+                state = steps.observe(client, client.when_busy(time.monotonic() + _ANSWER_S))
+                self.log.end(member, state, member.is_ours or state != member.state)
+
+    def _attempt(self, step: Callable[..., None], members: Sequence[Member], **how: object) -> None:
+        try:
+            step(members, **how)
+        except Exception as error:
+            if error not in self.failures:
+                self.failures.append(error)
+                for member in members:
+                    member.error = member.error or error
+
+    def _take_home(self, members: Sequence[Member]) -> None:
+        def those(states: Sequence[State], homes: Sequence[State]) -> list[Member]:
+            able = (m for m in members if m.is_ours and not m.pending)
+            return [m for m in able if m.state in states and m.home in homes]
+
+        on_gpu, locked = (State.RUNNING, State.LOCKED), [State.LOCKED]
+        self._attempt(self.checkpoint, those(locked, [State.CHECKPOINTED]))
+        self._attempt(self.park, those(locked, [State.PARKED]))
+        # One by one: if some of the room has been taken, those that still fit come back.
+        deadline = time.monotonic() + self.log.notes.get("patience_s", 0)
+        for member in those(AWAY, on_gpu):
+            self._attempt(self.restore, [member], wait_s=max(0, deadline - time.monotonic()))
+        # What could not leave the GPU again runs, rather than stay locked.
+        self._attempt(self.let_run, those(locked, (State.RUNNING, *AWAY)))

@@ -1,0 +1,99 @@
+"""Each step for one process, with its bookkeeping. The runner checks for room beforehand."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.pipe import GiveUp
+from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.errors import DriverError, Refused
+from ckptscope.errors import Error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ckptscope.checkpoint.host.nvml import Gpu
+
+
+def observe(client: Client, give_up: GiveUp | None = None) -> State:
+    """Return the state with all that the shim adds to it. This waits behind a step."""
+    state = client.state(give_up)
+    if state in (State.LOCKED, State.CHECKPOINTED):
+        return client.refined(state, client.shim(give_up))
+    return state
+
+
+def _act(client: Client, action: Action, pairs: Mapping[bytes, bytes] | None = None) -> None:
+    try:
+        client.act(action, pairs)
+    except DriverError as error:
+        from ckptscope.checkpoint.transition import failures
+
+        raise failures.interpret(client, action, error) from None
+
+
+def checkpoint(client: Client, gpus: Sequence[Gpu], **circumstances: object) -> None:
+    """`gpus` is as they were once the process was locked. See `needs.record` for the rest."""
+    from ckptscope.checkpoint.admission import needs
+
+    _act(client, Action.CHECKPOINT)
+    with suppress(OSError):  # without the record, the need is estimated
+        needs.record(client, gpus, **circumstances)
+
+
+def check_can_park(client: Client) -> None:
+    direct = shim.direct if (shim := client.shim()) else None
+    if direct and direct.enabled and not direct.why_not:
+        return
+    why = (direct and direct.why_not) or "it was not started on the direct path"
+    raise Refused(
+        f"Cannot keep the context of {client.pid}: {why}. Nothing was changed. "
+        "Suspend it in full, or start the program on the direct path."
+    )
+
+
+def park(client: Client, **circumstances: object) -> None:
+    """Have the shim move the program's memory off the GPU. The process must be locked."""
+    from ckptscope.checkpoint.admission import needs
+
+    shim = client.shim(orders={"PARK": "1"})
+    if not shim or not shim.direct.parked:
+        why = (shim and shim.direct.why_not_parked) or "the shim did not answer"
+        raise Error(
+            f"Cannot park {client.pid}: {why}. Its memory is still on the GPU. "
+            "Try again, or suspend it in full.",
+            code="no_room" if "host memory" in why else None,
+        )
+    with suppress(OSError):
+        needs.record(client, [], **circumstances)
+
+
+def restore(client: Client, state: State, pairs: Mapping[bytes, bytes], force: bool) -> None:
+    from ckptscope.checkpoint.admission import ledger, needs
+
+    if force:
+        _pass_the_guard(client)
+    _act(client, Action.RESTORE, {} if state == State.PARKED else needs.map_for(client, pairs))
+    if state == State.FAILED:  # this driver does try again
+        client.mark_ruined(False)
+    ledger.forget(client)
+
+
+def _pass_the_guard(client: Client) -> None:
+    """The order is harmless on any pipe that we understand, so the backend does not matter."""
+    from ckptscope.checkpoint.driver import backends, control, guard_status
+
+    if control.is_loaded(client.pid) and "pipe" in (client.backend, backends.choose(client.pid)):
+        control.ask_shim(client.pid, guard_status.FORCE)
+
+
+def unlock(client: Client) -> None:
+    """Unlock, and if the driver fails that, try once more."""
+    try:
+        _act(client, Action.UNLOCK)
+    except DriverError as error:
+        if error.state != State.LOCKED:
+            raise
+        _act(client, Action.UNLOCK)
