@@ -28,6 +28,7 @@ class Member:
             self.hold.announce(activity)
 
     def result(self) -> MemberResult:
-        error = self.error
-        described = (str(error) or type(error).__name__, code_of(error)) if error else (None, None)
-        return MemberResult(self.pid, self.state, *described, dict(self.seconds))
+        message = code = None
+        if error := self.error:
+            message, code = str(error) or type(error).__name__, code_of(error)
+        return MemberResult(self.pid, self.state, message, code, dict(self.seconds))

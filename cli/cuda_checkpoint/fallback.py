@@ -34,7 +34,7 @@ def _find_nvidias() -> str | None:
 def _check_room(pid: int, device_map: str | None) -> None:
     client = Client(pid)
     try:
-        state = client.state()
+        state: str = client.state()
     except NoApi:  # a driver this old has no other way to tell
         state = "running" if needs.held(client.pid, nvml.gpus()) else "checkpointed"
     if state == "checkpointed":
