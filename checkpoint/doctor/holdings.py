@@ -1,15 +1,13 @@
-"""What a process holds that a checkpoint, or CRIU after it, cannot take along."""
+"""What a process holds of NVIDIA's that the driver's checkpoint cannot take along."""
 
 from collections.abc import Iterator
 
 from ckptscope.checkpoint.doctor.finding import Finding, ok, unknown, warning
-from ckptscope.checkpoint.driver.control import ShimStatus
 from ckptscope.checkpoint.host import procfs
 from ckptscope.text import MIB, size
 
 _UVM_PER_CONTEXT = 2 * MIB  # every context maps this much of /dev/nvidia-uvm
 _SHARED_MARKS = ("/dev/shm/cuda.shm", "/dev/shm/nccl-", "dmabuf", "/dev/nvidia-caps-imex")
-_BEYOND_CRIU = ("/dev/infiniband/", "/dev/gdrdrv", "anon_inode:[io_uring]")
 
 
 def _listed(descriptors: dict[int, str], prefixes: tuple[str, ...]) -> str:
@@ -52,28 +50,8 @@ def _left_open(descriptors: dict[int, str], maps: list[procfs.Mapping], state: s
     return ok("left-open", "No NVIDIA descriptor or mapping is left.")
 
 
-def _criu(pid: int, descriptors: dict[int, str], shim: ShimStatus | None) -> Iterator[Finding]:
-    if shim and shim.record_folder:
-        yield warning(
-            "criu",
-            f"A live capture is mapped from {shim.record_folder}, and CRIU does not save it.",
-            "Stop the trace, or start the program with `ckptscope run`.",
-        )
-    if shim and shim.spill_folder and shim.staging_bytes:
-        yield warning(
-            "criu",
-            f"Its image may be spilled to {shim.spill_folder}, and CRIU does not save that file.",
-            "Resume it and let CRIU's plugin do the checkpoint, which does not spill.",
-        )
-    if (tracer := procfs.status(pid).get("TracerPid", "0")) != "0":
-        yield warning("criu", f"Process {tracer} traces it, so CRIU cannot.", "Detach that tracer.")
-    if beyond := _listed(descriptors, _BEYOND_CRIU):
-        yield warning("criu", f"CRIU cannot dump {beyond}.", "Close these before a dump.")
-
-
-def examine(pid: int, state: str, gpus: int, shim: ShimStatus | None) -> Iterator[Finding]:
+def examine(pid: int, state: str, gpus: int) -> Iterator[Finding]:
     """`gpus` is how many GPUs the process uses."""
     descriptors, maps = procfs.descriptors(pid), procfs.mappings(pid)
     yield from _memory_kinds(maps, {*descriptors.values(), *(m.path for m in maps)}, gpus)
     yield _left_open(descriptors, maps, state)
-    yield from [*_criu(pid, descriptors, shim)] or [ok("criu", "No known obstacle was seen.")]

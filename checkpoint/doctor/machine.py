@@ -1,50 +1,14 @@
-"""The driver, the GPUs and the host."""
+"""The GPUs and the host."""
 
 import os
 from collections.abc import Iterator, Sequence
 
-from ckptscope.checkpoint.doctor.finding import Finding, blocker, ok, unknown, warning
-from ckptscope.checkpoint.driver import backends
+from ckptscope.checkpoint.doctor.finding import Finding, ok, unknown, warning
 from ckptscope.checkpoint.host import cgroups, nvml, procfs
 
-_FIRST_WITH_API = 570
+LEAVE_MIG = "Use a whole GPU. `nvidia-smi -mig 0` ends the split, once nothing runs there."
 _ENOUGH_CORES = 8  # with 4 the copy reaches less than half the rate that it has with 15
 _HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
-
-
-def _driver() -> Iterator[Finding]:
-    library, module = nvml.driver_version(), backends.module_version()
-    if not (version := library or module):
-        yield blocker(
-            "driver",
-            "No NVIDIA driver was found.",
-            f"Install {_FIRST_WITH_API} or later; in a container, pass the GPU in. "
-            "`ckptscope demo` works without one.",
-        )
-        return
-    if not library:
-        yield warning(
-            "driver",
-            f"The kernel module is {module}, but NVML does not start, so memory is not checked.",
-            "Run `nvidia-smi`. If it reports a version mismatch, reload the module or reboot.",
-        )
-    else:
-        yield ok("driver", f"Version {version}.")
-    branch = version.partition(".")[0]
-    if backends.is_known(version):
-        yield ok("protocol", "This branch is known to speak the pipe protocol.")
-    elif branch.isdecimal() and int(branch) < _FIRST_WITH_API:
-        yield blocker(
-            "protocol",
-            "This branch has no checkpoint API, and its pipe protocol is not known.",
-            f"Upgrade to {_FIRST_WITH_API} or later.",
-        )
-    else:
-        yield unknown(
-            "protocol",
-            "This branch's pipe protocol is not built in, so NVIDIA's API is the default.",
-            "Run `ckptscope protocol check` once; if it passes, the pipe is used.",
-        )
 
 
 def _gpu(gpu: nvml.Gpu, setup: nvml.Setup) -> Iterator[Finding]:
@@ -69,11 +33,8 @@ def _gpu(gpu: nvml.Gpu, setup: nvml.Setup) -> Iterator[Finding]:
         detail = f"Off for {name}: a restore onto an otherwise unused GPU may be slow, or fail."
         yield warning("persistence", detail, enable)
     if setup.mig:
-        yield warning(
-            "mig",
-            f"{name} is split by MIG, and the free memory of an instance is not checked.",
-            "Use a whole GPU, or make sure yourself that the instance is empty before a restore.",
-        )
+        detail = f"{name} is split by MIG, on which checkpoints are unsupported."
+        yield warning("mig", detail, LEAVE_MIG)
 
 
 def huge_pages(pid: int) -> Finding:
@@ -124,7 +85,6 @@ def _ptrace() -> Finding:
 
 def examine(pid: int, gpus: Sequence[nvml.Gpu], setups: dict[int, nvml.Setup]) -> Iterator[Finding]:
     """Cores and huge pages are judged as `pid` sees them."""
-    yield from _driver()
     for gpu in gpus:
         if gpu.number in setups:
             yield from _gpu(gpu, setups[gpu.number])

@@ -1,0 +1,17 @@
+"""One CUDA process, as the doctor found it."""
+
+from typing import NamedTuple
+
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.control import ShimStatus
+from ckptscope.checkpoint.driver.state import State
+
+
+class Member(NamedTuple):
+    client: Client
+    state: State
+    shim: ShimStatus | None
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.state in (State.RUNNING, State.LOCKED, State.PARKED)
