@@ -71,7 +71,7 @@ struct stack_word {
 /* One process's recording: tracer/segments.py. These kinds end up in the description. */
 #define SEGMENT_MAGIC "CKPTSEGM"
 enum { SEGMENT_VERSION = 1 };
-enum { NOTE_PATH = 100, NOTE_COMMAND, NOTE_MODULE };
+enum { DESCRIPTION_PATH = 100, DESCRIPTION_COMMAND, DESCRIPTION_MODULE };
 enum { TAG_BUILD_ID = 100 };
 
 struct segment_header {

@@ -6,8 +6,6 @@
 #include "staging/buffer.h"
 #include "staging/spill.h"
 
-__attribute__((weak, visibility("hidden"))) uint64_t direct_away_on(const uint8_t uuid[16]);
-
 /* Long enough for a client's next command, and so short that a dead client's order does no harm. */
 #define FORCE_LASTS_NS (10 * SECOND)
 
@@ -39,8 +37,7 @@ static void stand_aside(const struct survey *survey, const char *otherwise) {
 
 /* What the direct path has taken off each GPU of the survey. */
 static void count_away(const struct survey *survey, uint64_t away[static RM_MAX_GPUS]) {
-    for (unsigned i = 0; i < survey->count; i++)
-        away[i] = direct_away_on ? direct_away_on(survey->gpus[i].uuid) : 0;
+    for (unsigned i = 0; i < survey->count; i++) away[i] = direct_away_on(survey->gpus[i].uuid);
 }
 
 static void begin_checkpoint(void) {

@@ -44,7 +44,7 @@ static __attribute__((noinline)) struct file describe_path(int fd, const struct 
     if (row) {
         row->path = file.path = ++described.last_id;
         put_part(parts_of(row), TAG_DATA, path, length);
-        commit(row, NOTE_PATH, 0);
+        commit(row, DESCRIPTION_PATH, 0);
     }
     return file;
 }
@@ -98,7 +98,7 @@ static void put_module(const struct module *module) {
     row->length = module->high - module->low;
     char *next = put_part(parts_of(row), TAG_DATA, module->path, length);
     put_part(next, TAG_BUILD_ID, module->id, module->id_length);
-    commit(row, NOTE_MODULE, 0);
+    commit(row, DESCRIPTION_MODULE, 0);
 }
 
 static int describe_module(struct dl_phdr_info *info, size_t size, void *unused) {
@@ -133,7 +133,7 @@ void describe_process(void) {
     struct row *row = segment_append(part_room(length));
     if (row) {
         put_part(parts_of(row), TAG_DATA, command, length);
-        commit(row, NOTE_COMMAND, 0);
+        commit(row, DESCRIPTION_COMMAND, 0);
     }
 }
 

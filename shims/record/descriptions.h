@@ -5,7 +5,7 @@
 enum file_kind { FILE_OTHER, FILE_PIPE, FILE_RM, FILE_UVM };
 
 struct file {
-    uint32_t path; /* the id of its NOTE_PATH row; 0 if unknown */
+    uint32_t path; /* the id of its DESCRIPTION_PATH row; 0 if unknown */
     enum file_kind kind;
 };
 

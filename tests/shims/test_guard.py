@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ckptscope.checkpoint.driver import guard_status
+from ckptscope.checkpoint.driver import control, guard_status
 from ckptscope.checkpoint.driver.protocol import Action, Op
 from support.guard import c_api, guard_of, open_devices, restore, send, toggle
 from support.operating import GPU0, GPU1, actions
@@ -194,3 +194,21 @@ def test_a_survey_shows_every_gpu_that_the_process_may_open(world):
     survey = guard_of(target, guard_status.SURVEY).survey
     assert survey.keys() == {GPU0, GPU1} and survey[GPU1] == (0, 500 * MIB)
     assert survey[GPU0].held_bytes > 20 * MIB and not guard_of(target).survey
+
+
+@pytest.mark.parametrize("faults", ["", "host-pids"])
+@pytest.mark.parametrize("parked_first", [False, True])
+def test_what_the_direct_path_moved_must_fit_too(world, parked_first, faults):
+    world.faults(faults)
+    target = world.start("run", mib=64, env={"CKPTSCOPE_DIRECT": "1"})
+    send(target, Op.ACTION, Action.LOCK)
+    if parked_first:
+        assert control.ask_shim(target.pid, {"PARK": "1"}).direct.parked
+    assert send(target, Op.ACTION, Action.CHECKPOINT) == (0, "checkpointed")
+    shim = control.ask_shim(target.pid)
+    assert shim.staging_bytes < 16 * MIB
+    assert 68 * MIB < shim.guard.needs[GPU0].held_bytes < 80 * MIB
+    world.set("free", 60 * MIB)
+    assert restore(target) == REFUSED
+    world.set("free", 120 * MIB)
+    assert resumes_intact(target)

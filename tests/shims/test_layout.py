@@ -20,7 +20,7 @@ def expected():
         **members("KIND_", records.Kind, "PHASE"),
         **members("FLAG_", records.Flag),
         **members("TAG_", records.Tag, "CALLERS"),
-        **members("NOTE_", segments.Description),
+        **members("DESCRIPTION_", segments.Description),
         **members("SIZE_OF_", sizes.SizeOf),
         **members("OP_", protocol.Op),
         **members("ACTION_", protocol.Action),
