@@ -13,7 +13,7 @@ from ckptscope.analysis.breakdown import Breakdown, breakdowns
 from ckptscope.analysis.calls import Filter, calls
 from ckptscope.decoders.ioctls import inner_fields
 from ckptscope.errors import Error
-from ckptscope.image.anatomy import Allocation
+from ckptscope.image.base import Allocation
 from ckptscope.image.bounds import PAGE
 from ckptscope.tracer.capture.reader import CaptureFile
 

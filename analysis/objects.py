@@ -13,7 +13,7 @@ from ckptscope.analysis.calls import Filter, calls
 from ckptscope.decoders.objects import Moment, Object, Tree
 from ckptscope.decoders.phases import RUNNING
 from ckptscope.errors import Error
-from ckptscope.image.anatomy import Allocation
+from ckptscope.image.base import Allocation
 from ckptscope.nvheaders import tables
 from ckptscope.tracer.capture.reader import CaptureFile
 

@@ -7,23 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptscope.image.base import Advance, Image
+from ckptscope.image.base import Advance, Source
 from ckptscope.image.bounds import PAGE, Bounds
 from ckptscope.image.pages import CLASSES, CODE, DENSE, SPARSE, ZEROS, Counts, classify
 from ckptscope.image.scan import scan
 
 _MAX_BINS = 1 << 14  # so that memory does not grow with the image
-
-
-class Allocation(NamedTuple):
-    offset: int
-    length: int
-    memory: str  # device, or host: pinned memory that the driver owns
-    handle: int
-    gpu_address: int | None
-
-    def as_json(self) -> dict[str, object]:
-        return {"bytes" if key == "length" else key: value for key, value in self._asdict().items()}
 
 
 class Region(NamedTuple):
@@ -40,6 +29,8 @@ def named(pages: Sequence[int]) -> dict[str, int]:
 
 @dataclass
 class Anatomy:
+    """How many pages of each class lie in each bin, or equal stretch, of an image."""
+
     bounds: Bounds
     bin_bytes: int
     counts: Counts  # a row for each bin, and a column for each class
@@ -87,7 +78,7 @@ class Anatomy:
         }
 
 
-def survey(image: Image, advance: Advance = lambda _: None) -> Anatomy:
+def survey(image: Source, advance: Advance = lambda _: None) -> Anatomy:
     pages = -(-image.bounds.length // PAGE)
     shift = (-(-pages // _MAX_BINS) - 1).bit_length()
     counts = np.zeros((((pages - 1) >> shift) + 1, len(CLASSES)), np.int64)

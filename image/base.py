@@ -1,22 +1,34 @@
-"""The image: the staging buffer in which a checkpointed process holds its GPU state."""
+"""The bytes of an image: the GPU state that a suspended process holds in host memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
-from ckptscope.checkpoint.driver.results import no_image
 from ckptscope.checkpoint.errors import Refused
-from ckptscope.checkpoint.process import Process
-from ckptscope.errors import Error
-from ckptscope.image.bounds import Bounds, locate
-from ckptscope.image.memory import Memory
-from ckptscope.interrupts import Deferred
+from ckptscope.image.bounds import Bounds
 
 Advance = Callable[[int], None]  # is told of each run of bytes that has been dealt with
 
 
-class Image(ABC):
-    bounds: Bounds
+class Allocation(NamedTuple):
+    """Where one piece of the process's memory lies in the image."""
+
+    offset: int
+    length: int
+    memory: str  # device; host, which the driver pinned; or direct, which that path moved
+    handle: int  # the driver's; 0 for the direct path's memory
+    gpu_address: int | None
+
+    def as_json(self) -> dict[str, object]:
+        return {"bytes" if key == "length" else key: value for key, value in self._asdict().items()}
+
+
+class Source(ABC):
+    """An image's bytes: the driver's staging buffer, and then the direct path's `allocations`."""
+
+    bounds: Bounds  # the address is the staging buffer's, and the length is that of the whole
+    staging_bytes: int
+    allocations: Sequence[Allocation] = ()
 
     def __enter__(self) -> Self:
         return self
@@ -29,14 +41,14 @@ class Image(ABC):
 
     @abstractmethod
     def read_into(self, into: memoryview, offset: int) -> None:
-        """The range must be inside the image. Several threads may read at once."""
+        """Fill the buffer from a range inside the image. Several threads may read at once."""
 
     @abstractmethod
     def confirm(self) -> None:
         """Raise an error unless what has been read so far was the image."""
 
     def check_range(self, offset: int, length: int) -> None:
-        if offset < 0 or offset + length > self.bounds.length:
+        if offset < 0 or length < 0 or offset + length > self.bounds.length:
             raise Refused(
                 f"{length} bytes at offset {offset:#x} are not inside the image, which ends at "
                 f"{self.bounds.length:#x}. Nothing was changed. `image find` gives offsets."
@@ -48,49 +60,13 @@ class Image(ABC):
         self.read_into(memoryview(data), offset)
         return bytes(data)
 
-
-class LiveImage(Image):
-    def __init__(self, pid: int) -> None:
-        self._process = Process(pid)
-        self.pid = self._process.pid
-        if (state := self._process.state()) != "checkpointed":
-            raise no_image(self.pid, state)
-        self._memory = Memory(self.pid)
-        try:
-            self.bounds = locate(self.pid, self._memory)
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._memory.close()
-
-    def _gone(self, doing: str) -> Error:
-        return Error(
-            f"The image of process {self.pid} went away while it was being {doing}. The process "
-            "was restored, or has exited. Checkpoint it again."
+    def offset_of(self, gpu_address: int) -> int:
+        for each in self.allocations:
+            if each.gpu_address is not None and 0 <= gpu_address - each.gpu_address < each.length:
+                return each.offset + gpu_address - each.gpu_address
+        raise Refused(
+            f"The direct path has not moved the memory at GPU address {gpu_address:#x}, so its "
+            "place in the image is not known. `image map` lists what is, and `image find` gives "
+            "the offsets of the rest.",
+            code="not_found",
         )
-
-    def read_into(self, into: memoryview, offset: int) -> None:
-        if not self._memory.read_into(into, self.bounds.address + offset):
-            raise self._gone("read")
-
-    def confirm(self) -> None:
-        if self._process.state() != "checkpointed":
-            raise self._gone("read")
-
-    def write(self, offset: int, data: bytes, *, force: bool = False) -> bytes:
-        """Returns the bytes that were there. `force` accepts bounds that are an estimate."""
-        if not (self.bounds.exact or force):
-            raise Refused(
-                f"Cannot write to the image of {self.pid}: its bounds are an estimate, so this "
-                "could be the program's own memory. Nothing was changed. Start the program with "
-                "`ckptscope run`, or pass --force to risk it."
-            )
-        old = self.read(offset, len(data))
-        self.confirm()
-        with Deferred():
-            written = self._memory.write(self.bounds.address + offset, data)
-            if not written or self._process.state() != "checkpointed":
-                raise self._gone("written, so the value may not have reached the GPU")
-        return old

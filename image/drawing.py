@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ckptscope import text
-from ckptscope.image.anatomy import Allocation, Anatomy
+from ckptscope.image.anatomy import Anatomy
+from ckptscope.image.base import Allocation
 from ckptscope.image.bounds import PAGE, SOURCES
 from ckptscope.image.pages import CLASSES
 
@@ -15,8 +16,9 @@ def lines(anatomy: Anatomy) -> list[str]:
     address, length, source = anatomy.bounds
     cell, cells = anatomy.cells(_COLUMNS * _MOST_ROWS)
     marks, pages = "".join(_MARKS[shown] for shown in cells), anatomy.pages
+    where = f" at {address:#x}" if address else ""
     return [
-        f"An image of {text.size(length)} at {address:#x}. Its bounds are {SOURCES[source]}.",
+        f"An image of {text.size(length)}{where}. Its bounds are {SOURCES[source]}.",
         "",
         *(
             f"{at * cell:#12x}  {marks[at : at + _COLUMNS]}"
@@ -41,7 +43,7 @@ def allocation_table(
             [
                 f"{each.offset:#x}",
                 each.memory,
-                f"{each.handle:#x}",
+                f"{each.handle:#x}" if each.handle else "-",
                 "-" if each.gpu_address is None else f"{each.gpu_address:#x}",
                 text.size(each.length),
                 *(f"{count / sum(pages):.1%}" if count else "-" for count in pages),

@@ -1,4 +1,8 @@
-"""A saved image: one page of header, then the image, with a hole for each page of zeros."""
+"""A saved image: one page of header, then the image, with a hole for each page of zeros.
+
+Version 2 adds a table of the direct path's ranges behind the image. An image that has none is
+written as version 1, which older releases read too.
+"""
 
 import os
 import struct
@@ -6,31 +10,36 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptscope.errors import Error, UsageError
-from ckptscope.files import replacing
-from ckptscope.image.base import Advance, Image
+from ckptscope.files import IMAGE, is_stream, replacing
+from ckptscope.image.base import Advance, Allocation, Source
 from ckptscope.image.bounds import PAGE, SOURCES, Bounds
 from ckptscope.text import MIB
 
 MAGIC = b"CKPTIMAG"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<8sI4xQQ16s")  # magic, version, address, length, source of the bounds
+_TABLE_HEADER = struct.Struct("<QQ")  # follows it: the staging buffer's length, and the ranges
+_RANGE = struct.Struct("<QQQ")  # offset, length, GPU address
 _CHUNK = 2 * MIB
 
 
-class SavedImage(Image):
+class SavedImage(Source):
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.is_file():
             raise Error(f"Cannot read {path}: it is missing, or no regular file. Check the name.")
         self._fd = os.open(path, os.O_RDONLY)
         try:
-            self.bounds = self._read_header()
+            version, self.bounds = self._read_header()
+            self.staging_bytes = self.bounds.length
             self.confirm()
+            if version > 1:
+                self._read_table()
         except BaseException:
             self.close()
             raise
 
-    def _read_header(self) -> Bounds:
+    def _read_header(self) -> tuple[int, Bounds]:
         header = os.pread(self._fd, HEADER.size, 0).ljust(HEADER.size, b"\0")
         magic, version, address, length, padded = HEADER.unpack(header)
         source = padded.rstrip(b"\0").decode("latin-1")
@@ -38,7 +47,21 @@ class SavedImage(Image):
             raise Error(f"{self.path} has image format {version}. Upgrade ckptscope.")
         if magic != MAGIC or source not in SOURCES or not length:
             raise Error(f"{self.path} is not a saved image. `ckptscope image save` makes one.")
-        return Bounds(address, length, source)
+        return version, Bounds(address, length, source)
+
+    def _read_table(self) -> None:
+        header = os.pread(self._fd, _TABLE_HEADER.size, HEADER.size)
+        self.staging_bytes, count = _TABLE_HEADER.unpack(header)
+        start, length = PAGE + self.bounds.length, count * _RANGE.size
+        if os.fstat(self._fd).st_size < start + length:
+            raise self._cut_short()
+        self.allocations = [
+            Allocation(offset, amount, "direct", 0, gpu_address)
+            for offset, amount, gpu_address in _RANGE.iter_unpack(os.pread(self._fd, length, start))
+        ]
+        ends = [self.staging_bytes, *(each.offset + each.length for each in self.allocations)]
+        if max(ends) > self.bounds.length:
+            raise Error(f"{self.path} is damaged. Copy it again, or save the image again.")
 
     def close(self) -> None:
         os.close(self._fd)
@@ -67,15 +90,18 @@ def _runs_of_data(chunk: bytearray, length: int) -> Iterator[tuple[int, int]]:
         yield start, length
 
 
-def save(image: Image, path: Path, advance: Advance = lambda _: None) -> int:
-    """Returns how many bytes of the image had to be stored."""
-    if path.exists() and not path.is_file() and not path.is_dir():
+def save(image: Source, path: Path, advance: Advance = lambda _: None) -> int:
+    """Write the file, and return how many bytes of the image had to be stored."""
+    if is_stream(path) and not path.is_dir():
         raise UsageError(f"{path} is not a regular file, so it cannot have holes. Name one.")
     address, length, source = image.bounds
     chunk, stored = bytearray(_CHUNK), 0
     view = memoryview(chunk)
-    with replacing(path) as file:
-        file.write(HEADER.pack(MAGIC, VERSION, address, length, source.encode()))
+    with replacing(path, IMAGE) as file:
+        version = VERSION if image.allocations else 1
+        file.write(HEADER.pack(MAGIC, version, address, length, source.encode()))
+        if image.allocations:
+            file.write(_TABLE_HEADER.pack(image.staging_bytes, len(image.allocations)))
         for offset in range(0, length, _CHUNK):
             step = min(_CHUNK, length - offset)
             image.read_into(view[:step], offset)
@@ -85,5 +111,8 @@ def save(image: Image, path: Path, advance: Advance = lambda _: None) -> int:
                 stored += file.write(view[start:end])
             advance(step)
         file.truncate(PAGE + length)
+        file.seek(PAGE + length)
+        for each in image.allocations:
+            file.write(_RANGE.pack(each.offset, each.length, each.gpu_address))
         image.confirm()
     return stored

@@ -1,6 +1,7 @@
-"""Look into, and edit, the GPU state of a checkpointed process.
+"""Look into, and edit, the GPU state of a checkpointed or parked process.
 
-The image is the staging buffer that holds that state in host memory. Offsets count from its start.
+The image is the driver's staging buffer, followed by any memory that the direct path has moved.
+Offsets count from its start.
 
 Example: ckptscope image map --pid 4121
 """
@@ -17,10 +18,11 @@ from ckptscope.cli import _arguments
 from ckptscope.cli._actions import add_actions
 from ckptscope.cli._output import note, print_json, print_table
 from ckptscope.errors import UsageError
-from ckptscope.files import check_output
+from ckptscope.files import IMAGE, PLOT, check_output
 from ckptscope.image import values
-from ckptscope.image.base import Advance, Image, LiveImage
+from ckptscope.image.base import Advance, Source
 from ckptscope.image.bounds import SOURCES
+from ckptscope.image.live import LiveImage
 from ckptscope.image.saved import SavedImage, save
 from ckptscope.interrupts import treat_all_as_ctrl_c
 
@@ -55,7 +57,9 @@ def configure(parser: ArgumentParser) -> None:
     add("--alone", action="store_true", help="only matches with 256 bytes of zeros on each side")
     add("--limit", type=_arguments.whole_number(1), default=100, metavar="N", help="(default: 100)")
     for each in (reading, writing):
-        each.add_argument("--offset", type=_offset, required=True, help="as `find` prints it")
+        add = each.add_mutually_exclusive_group(required=True).add_argument
+        add("--offset", type=_offset, help="as `find` prints it")
+        add("--gpu-address", type=_offset, metavar="POINTER", help="in the direct path's memory")
     for each in (finding, reading, writing):
         each.add_argument("--type", choices=values.TYPES, default="i32", help="(default: i32)")
     add = reading.add_argument
@@ -74,7 +78,7 @@ def run(args: Namespace) -> int | None:
     return status
 
 
-def _open(args: Namespace) -> Image:
+def _open(args: Namespace) -> Source:
     image = SavedImage(args.file) if args.file else LiveImage(args.pid)
     if not image.bounds.exact:
         note(f"The image's bounds are {SOURCES[image.bounds.source]}.")
@@ -82,7 +86,7 @@ def _open(args: Namespace) -> Image:
 
 
 @contextmanager
-def _progress(doing: str, image: Image) -> Iterator[Advance]:
+def _progress(doing: str, image: Source) -> Iterator[Advance]:
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -95,7 +99,7 @@ def _progress(doing: str, image: Image) -> Iterator[Advance]:
         yield lambda step: bar.advance(task, step)
 
 
-def _json(image: Image, found: dict[str, Any]) -> None:
+def _json(image: Source, found: dict[str, Any]) -> None:
     address, length, source = image.bounds
     print_json({"address": address, "bytes": length, "bounds": source, **found})
 
@@ -105,27 +109,28 @@ def _map(args: Namespace) -> None:
 
     Example: ckptscope image map --pid 4121 --capture cycle.ckpt --plot image.png
     """
-    from ckptscope.image import anatomy as image_anatomy
     from ckptscope.image import drawing
+    from ckptscope.image.anatomy import survey
 
     if args.plot:
         from ckptscope import plots
         from ckptscope.image import plot
 
         plots.check_name(args.plot)
-        check_output(args.plot, *filter(None, (args.file, args.capture)))
+        check_output(args.plot, *filter(None, (args.file, args.capture)), kind=PLOT)
     with _open(args) as image:
         placed = []
-        if args.capture:
+        if args.capture and image.staging_bytes:
             from ckptscope.analysis.allocations import allocations
             from ckptscope.cli._notices import reading
 
             with reading(args.capture) as capture:
-                placed = allocations(capture, image.bounds.length)
-            if unplaced := image.bounds.length - sum(each.length for each in placed):
+                placed = allocations(capture, image.staging_bytes)
+            if unplaced := image.staging_bytes - sum(each.length for each in placed):
                 note(f"The capture does not say what the last {text.size(unplaced)} belong to.")
+        placed += image.allocations
         with _progress("Classifying", image) as advance:
-            anatomy = image_anatomy.survey(image, advance)
+            anatomy = survey(image, advance)
     found = anatomy.as_json() | {"allocations": [each.as_json() for each in placed]}
     if args.json:
         _json(image, found)
@@ -186,6 +191,10 @@ def _spelled(found: list[values.Value]) -> str:
     return " ".join(map(str, found))
 
 
+def _place(args: Namespace, image: Source) -> int:
+    return int(args.offset) if args.gpu_address is None else image.offset_of(args.gpu_address)
+
+
 def _read(args: Namespace) -> None:
     """Print typed values.
 
@@ -194,10 +203,11 @@ def _read(args: Namespace) -> None:
     if args.count > _MOST_VALUES:
         raise UsageError(f"--count is at most {_MOST_VALUES}; `image save` takes all of it")
     with _open(args) as image:
-        data = image.read(args.offset, args.count * values.size_of(args.type))
+        offset = _place(args, image)
+        data = image.read(offset, args.count * values.size_of(args.type))
         image.confirm()
     if args.json:
-        _json(image, {"offset": args.offset, "values": values.unpack(args.type, data)})
+        _json(image, {"offset": offset, "values": values.unpack(args.type, data)})
     else:
         print(_spelled(values.unpack(args.type, data)))
 
@@ -205,18 +215,19 @@ def _read(args: Namespace) -> None:
 def _write(args: Namespace) -> None:
     """Replace typed values, and print the old ones. The GPU gets them at the restore.
 
-    It refuses unless the process is checkpointed and the range is certain to be in the image.
+    It refuses unless the process is suspended and the range is certain to be in the image.
 
     Example: ckptscope image write --pid 4121 --offset 0x420000 --value 424242
     """
     data = values.pack(args.type, args.value)
     with LiveImage(args.pid) as image:
-        before = image.write(args.offset, data, force=args.force)
+        offset = _place(args, image)
+        before = image.write(offset, data, force=args.force)
     old, new = values.unpack(args.type, before), values.unpack(args.type, data)
     if args.json:
-        _json(image, {"offset": args.offset, "old": old, "new": new})
+        _json(image, {"offset": offset, "old": old, "new": new})
     else:
-        print(f"{args.offset:#x}: was {_spelled(old)}, is now {_spelled(new)}")
+        print(f"{offset:#x}: was {_spelled(old)}, is now {_spelled(new)}")
 
 
 def _save(args: Namespace) -> None:
@@ -226,7 +237,7 @@ def _save(args: Namespace) -> None:
 
     Example: ckptscope image save --pid 4121 -o saved.img
     """
-    check_output(args.output)
+    check_output(args.output, kind=IMAGE)
     treat_all_as_ctrl_c()
     with _open(args) as image, _progress("Saving", image) as advance:
         stored = save(image, args.output, advance)

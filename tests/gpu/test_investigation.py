@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from ckptscope.image.base import LiveImage
+from ckptscope.image.live import LiveImage
 from support.counter import ask, edit_the_counter
 from support.standin import CKPTSCOPE, ROOT, TARGET
 

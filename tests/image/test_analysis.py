@@ -11,8 +11,8 @@ import pytest
 
 from ckptscope.analysis.allocations import Allocation, allocations, place
 from ckptscope.errors import Error, UsageError
-from ckptscope.image import anatomy as image_anatomy
 from ckptscope.image import saved, search, values
+from ckptscope.image.anatomy import survey
 from ckptscope.image.kernels import Kernel, find_kernels
 from ckptscope.image.pages import CLASSES, classify
 from ckptscope.image.scan import CHUNK
@@ -23,7 +23,7 @@ from support.standin import MIB, ROOT
 RANDOM = np.random.default_rng(1)
 
 
-def write_image(path, length, contents, version=saved.VERSION):
+def write_image(path, length, contents, version=1):
     with path.open("wb") as file:
         file.write(saved.HEADER.pack(saved.MAGIC, version, 0x1000, length, b"shim"))
         for offset, data in contents.items():
@@ -62,7 +62,7 @@ def test_a_survey_counts_every_page_in_memory_that_does_not_grow(made):
     for size, data in ((64 * MIB, {}), (length, contents)):
         with made(size, data) as image:
             tracemalloc.start()
-            anatomy = image_anatomy.survey(image)
+            anatomy = survey(image)
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
     assert anatomy.as_json()["pages"] == {"zeros": 130815, "sparse": 1, "code": 1, "dense": 256}
@@ -173,7 +173,7 @@ def test_values_are_stored_as_numpy_stores_them(kind):
 
 def test_damaged_and_newer_files_are_refused(tmp_path):
     with pytest.raises(Error, match="Upgrade"):
-        saved.SavedImage(write_image(tmp_path / "new", MIB, {}, version=2))
+        saved.SavedImage(write_image(tmp_path / "new", MIB, {}, version=saved.VERSION + 1))
     (path := write_image(tmp_path / "cut", MIB, {})).write_bytes(path.read_bytes()[:-1])
     with pytest.raises(Error, match="cut short"):
         saved.SavedImage(path)

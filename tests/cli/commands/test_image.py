@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from ckptscope.errors import Error
-from ckptscope.image.base import LiveImage
+from ckptscope.image.live import LiveImage
 from ckptscope.image.saved import save
 from support import cubin
 from support.counter import edit_the_counter
