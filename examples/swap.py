@@ -1,6 +1,7 @@
 """Let two models take turns on one GPU, and time each swap up to the first token.
 
 Usage: python examples/swap.py [SWAPS]
+CKPTSCOPE_DIRECT=1 in its environment gives both models the direct path.
 """
 
 import socket
@@ -14,8 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ckptscope
-
-CKPTSCOPE = [sys.executable, "-m", "ckptscope"]
 
 
 class Model(NamedTuple):
@@ -43,9 +42,8 @@ def first_answer(server: subprocess.Popen[bytes], port: int) -> bytes:
 def loaded_model() -> Iterator[Model]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    run = [*CKPTSCOPE, "run", "--keep", "--"]
     serve = [sys.executable, str(Path(__file__).with_name("serve.py")), str(port)]
-    with subprocess.Popen(run + serve) as server:
+    with ckptscope.launch(serve, keep=True) as server:
         try:
             answer = first_answer(server, port)
             yield Model(ckptscope.Job([server.pid], tree=True), port, answer)
@@ -68,6 +66,15 @@ def swap(active: Model, waiting: Model) -> None:
     )
 
 
+def describe(status: ckptscope.Status) -> None:
+    if status.why_not:
+        print(f"The last restore was not accelerated: {status.why_not}.")
+    else:
+        path = "direct" if status.direct else "staging"
+        amount = status.accelerated_bytes / 2**30
+        print(f"The last restore was accelerated: {amount:.1f} GiB by the {path} path.")
+
+
 def main(swaps: int) -> None:
     with ExitStack() as stack:
         waiting = stack.enter_context(loaded_model())
@@ -77,8 +84,7 @@ def main(swaps: int) -> None:
             swap(active, waiting)
             active, waiting = waiting, active
             time.sleep(1)  # serving; meanwhile the kept buffer is cleared for its next use
-        sys.stdout.flush()
-        subprocess.run([*CKPTSCOPE, "status", "--pid", str(active.job.pids[0])], check=True)
+        describe(ckptscope.Process(active.job.pids[0]).status())
 
 
 if __name__ == "__main__":

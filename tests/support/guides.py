@@ -49,8 +49,9 @@ def tokens(printed):
 def check_swap_guide(printed):
     first, _, again = tokens(printed)
     assert first == again
-    fast, stock = printed.split("+ CKPTSCOPE_FAST=0")
-    assert fast.count("first token after") == 6 and fast.count("was accelerated") == 2
+    fast, direct, stock = re.split(r"\+ CKPTSCOPE_(?:DIRECT=1|FAST=0)", printed)
+    assert fast.count("first token after") == 6 and "by the staging path" in fast
+    assert direct.count("first token after") == 4 and "by the direct path" in direct
     assert stock.count("first token after") == 3 and "was accelerated" not in stock
     assert "switched off" in stock
 
