@@ -52,6 +52,11 @@ def test_the_operating_commands_work(world, bare):
     assert json.loads(ckptscope("status", "--json"))["accelerated_bytes"]
 
 
+def test_another_command_says_what_it_lacks(world, bare):
+    done = world.run([bare / "bin" / "python", "-P", "-m", "ckptscope", "show", "a.ckpt"])
+    assert done.returncode == 1 and "pip install" in done.stderr and "Traceback" not in done.stderr
+
+
 def test_the_operating_api_loads_no_other_package():
-    names = ["Process", "Job", "Error", "launch", "Status"]
+    names = ["Process", "Job", "Error", "launch", "Status", "processes", "doctor"]
     assert subprocess.check_output([sys.executable, "-c", THIRD_PARTY, *names]) == b"ckptscope\n"

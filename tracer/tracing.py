@@ -27,7 +27,7 @@ class Trace:
     Attributes:
         path: The capture.
         calls: How many calls were recorded.
-        duration_ns: How long the recording lasted.
+        seconds: How long the recording lasted.
         returncode: The program's, as `subprocess` gives it. None for a running process.
         written: False if the program failed without a call, so that an older capture was kept.
         warnings: What is missing from the capture, or approximate in it.
@@ -35,14 +35,14 @@ class Trace:
 
     path: Path
     calls: int = 0
-    duration_ns: int = 0
+    seconds: float = 0.0
     returncode: int | None = None
     written: bool = False
     warnings: list[str] = field(default_factory=list)
 
     def _complete(self, recorded: recording.Recording) -> "Trace":
         self.calls, self.written = recorded.calls, recorded.written
-        self.duration_ns = time.monotonic_ns() - recorded.since_ns
+        self.seconds = (time.monotonic_ns() - recorded.since_ns) / 1e9
         if self.written and not recorded.is_stream:
             self.warnings = list(CaptureFile(self.path).warnings)
         return self

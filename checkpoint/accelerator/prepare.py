@@ -21,7 +21,7 @@ class Prepared:
 
     Attributes:
         pid: The process.
-        duration_ns: How long that took. The program was running meanwhile.
+        seconds: How long that took. The program was running meanwhile.
         buffer_bytes: The size of the staging buffer that is now faulted in.
         copied_bytes: The GPU memory of which the direct path now has a copy.
         moved_bytes: How much had to cross the link for that.
@@ -29,7 +29,7 @@ class Prepared:
     """
 
     pid: int
-    duration_ns: int
+    seconds: float
     buffer_bytes: int = 0
     copied_bytes: int = 0
     moved_bytes: int = 0
@@ -102,12 +102,12 @@ def _copy_ahead(pid: int) -> tuple[int, int]:
 
 def prepare_checkpoint(pid: int, length: Size | None = None) -> Prepared:
     """Copy the direct path's memory ahead, and fault in a staging buffer for the rest."""
-    began, wanted = time.monotonic_ns(), None if length is None else byte_count(length)
+    began, wanted = time.monotonic(), None if length is None else byte_count(length)
     with holding([pid]):
         copied, moved = _copy_ahead(pid)
         buffer = prepare(pid, wanted)
     log(INFO, "Process %d has %s copied and %s ready", pid, size(copied), size(buffer))
-    return Prepared(pid, time.monotonic_ns() - began, buffer, copied, moved)
+    return Prepared(pid, time.monotonic() - began, buffer, copied, moved)
 
 
 def drop_buffer(pid: int) -> int:
@@ -120,10 +120,7 @@ def drop_buffer(pid: int) -> int:
 
 def release_memory(pid: int) -> Prepared:
     """Undo `prepare_checkpoint`, and give back what was kept from the last cycle."""
-    began = time.monotonic_ns()
+    began = time.monotonic()
     with holding([pid]):
         released = drop_buffer(pid)
-    return Prepared(pid, time.monotonic_ns() - began, released_bytes=released)
-
-
-release = drop_buffer
+    return Prepared(pid, time.monotonic() - began, released_bytes=released)

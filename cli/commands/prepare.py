@@ -36,7 +36,7 @@ def _one(pid: int, args: Namespace) -> prepare.Prepared:
     if done.copied_bytes:
         note(
             f"Process {pid} copied {size(done.copied_bytes)} ahead in "
-            f"{duration(done.duration_ns)}; {size(done.moved_bytes)} crossed the link."
+            f"{duration(done.seconds * 1e9)}; {size(done.moved_bytes)} crossed the link."
         )
     note(f"Process {pid} has {size(done.buffer_bytes)} ready.")
     return done

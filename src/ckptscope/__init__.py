@@ -9,20 +9,29 @@ __all__ = [
     "Capture",
     "DriverError",
     "Error",
+    "Finding",
+    "Image",
     "Job",
+    "Level",
+    "MemberResult",
     "NoProcess",
     "NoRoom",
     "Prepared",
     "Process",
+    "ProcessInfo",
     "Refused",
+    "Result",
     "Ruined",
     "State",
     "Status",
     "Trace",
     "Unreachable",
     "UsageError",
+    "doctor",
     "launch",
     "open",
+    "open_image",
+    "processes",
     "trace",
     "tracing",
 ]
@@ -34,20 +43,29 @@ _HOMES = {
     "Capture": "analysis.capture",
     "DriverError": "checkpoint.errors",
     "Error": "errors",
+    "Finding": "checkpoint.doctor.finding",
+    "Image": "image.opening",
     "Job": "checkpoint.job",
+    "Level": "checkpoint.doctor.finding",
+    "MemberResult": "checkpoint.transition.result",
     "NoProcess": "checkpoint.errors",
     "NoRoom": "checkpoint.errors",
     "Prepared": "checkpoint.accelerator.prepare",
     "Process": "checkpoint.process",
+    "ProcessInfo": "checkpoint.listing",
     "Refused": "checkpoint.errors",
+    "Result": "checkpoint.transition.result",
     "Ruined": "checkpoint.errors",
     "State": "checkpoint.driver.state",
     "Status": "checkpoint.accelerator.status",
     "Trace": "tracer.tracing",
     "Unreachable": "checkpoint.errors",
     "UsageError": "errors",
+    "doctor": "checkpoint.doctor.examination",
     "launch": "checkpoint.accelerator.launching",
     "open": "analysis.capture",
+    "open_image": "image.opening",
+    "processes": "checkpoint.listing",
     "trace": "tracer.tracing",
     "tracing": "tracer.tracing",
 }
@@ -58,6 +76,8 @@ if TYPE_CHECKING:
     from ckptscope.checkpoint.accelerator.launching import launch
     from ckptscope.checkpoint.accelerator.prepare import Prepared
     from ckptscope.checkpoint.accelerator.status import Status
+    from ckptscope.checkpoint.doctor.examination import doctor
+    from ckptscope.checkpoint.doctor.finding import Finding, Level
     from ckptscope.checkpoint.driver.state import State
     from ckptscope.checkpoint.errors import (
         Busy,
@@ -70,8 +90,11 @@ if TYPE_CHECKING:
         Unreachable,
     )
     from ckptscope.checkpoint.job import Job
+    from ckptscope.checkpoint.listing import ProcessInfo, processes
     from ckptscope.checkpoint.process import Process
+    from ckptscope.checkpoint.transition.result import MemberResult, Result
     from ckptscope.errors import Error, UsageError
+    from ckptscope.image.opening import Image, open_image
     from ckptscope.tracer.tracing import Trace, trace, tracing
 else:
 

@@ -17,7 +17,7 @@ def test_a_program_is_traced_to_its_end(world, tmp_path):
     traced = ckptscope.trace([*TARGET, "1"], tmp_path / "t.ckpt", env=world.env, **quiet)
     assert (traced.returncode, traced.written, traced.warnings) == (0, True, [])
     assert len(ckptscope.open(traced.path).calls) == traced.calls > 0
-    assert pickle.loads(pickle.dumps(traced)) == traced and traced.duration_ns > 0
+    assert pickle.loads(pickle.dumps(traced)) == traced and traced.seconds > 0
 
 
 def test_a_trace_can_be_cancelled(tmp_path):
