@@ -80,10 +80,9 @@ static const char *const NO_ROOM = "there is not enough free host memory for the
 static const char *const NO_MAP = "the staging buffer could not be mapped";
 static const char *const FROZEN = "the threads that were releasing the last buffer are frozen";
 
-/* A cgroup limit is met by the OOM killer, not by an error. */
-static bool fits(size_t length) {
-    return length - smaller(length, buffers.kept.length) <= memory_headroom("");
-}
+/* A cgroup limit is met by the OOM killer, not by an error. The kept buffer earns no credit: its
+ * pages are lazily freed, so the kernel counts them as available already. */
+static bool fits(size_t length) { return length <= memory_headroom(""); }
 
 static bool must_spill(size_t length) { return settings.max_ram && length > settings.max_ram; }
 
