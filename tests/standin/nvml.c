@@ -52,5 +52,10 @@ SETTING(MaxPcieLinkGeneration, 4)
 SETTING(GpuMaxPcieLinkGeneration, 5)
 SETTING(CurrPcieLinkWidth, 8)
 SETTING(MaxPcieLinkWidth, 16)
-SETTING(PersistenceMode, 0)
 SETTING(MigMode, 1)
+
+int nvmlDeviceGetPersistenceMode(size_t gpu, unsigned *into) {
+    return fault("no-persistence") ? *into = 0, 0 : !gpu || if_badly_set_up(into, 0);
+}
+
+int nvmlDeviceGetMinorNumber(size_t gpu, unsigned *into) { return *into = 39 + gpu, 0; }

@@ -1,13 +1,18 @@
-/* The service thread and its pipes. */
+/* The service thread and its pipes. It logs each command in the world's file "commands.PID", and
+ * each change in "history.PID": the time, the state, the bytes on the GPU and the result.
+ *
+ * With the fault "no-persistence", a restore needs another living process to have called cuInit. */
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <time.h>
 
 #include "protocol.h"
 #include "standin.h"
 
-enum { MAX_CLIENTS = 16 };
+enum { MAX_CLIENTS = 128 }; /* one that is killed while it connects keeps its place for ever */
+enum { NOT_INITIALIZED = 3 };
 
 static int requests[2], replies[2];
 static struct client {
@@ -35,6 +40,9 @@ static int unlock(void) {
 /* A map must name the GPU that the process was on, and lead to one that exists. */
 static int restore_by_map(const uint32_t *command) {
     const uint8_t *pair = (const uint8_t *)(command + 4);
+    pid_t initialised = world_number("initialised", getpid());
+    if (fault("no-persistence") && (initialised == getpid() || kill(initialised, 0)))
+        return NOT_INITIALIZED;
     if (!command[3]) return restore(current_gpu);
     for (uint32_t i = 0; i < command[3] && i < (COMMAND_SIZE - 16) / 32; i++, pair += 32)
         if (0xffu - pair[15] == current_gpu && 0xffu - pair[31] < world_number("gpus", 1))
@@ -76,6 +84,22 @@ static void close_client_ends(struct client *client) {
     client->commands[1] = -1;
 }
 
+static void add_to_history(uint32_t result) {
+    static char last[64];
+    char text[512], now[64];
+    unsigned long held = 0;
+    struct timespec time;
+    sscanf(read_world("tenant", true, text), "%*u %lu", &held);
+    snprintf(now, sizeof now, "%d %lu %u", state, held, result);
+    if (!strcmp(now, last)) return;
+    strcpy(last, now);
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    int length = snprintf(text, sizeof text, "%ld%09ld %s\n", time.tv_sec, time.tv_nsec, now);
+    int file = open_in_world("history", true, O_WRONLY | O_CREAT | O_APPEND);
+    if (pwrite(file, text, length, 0) < 0) abort();
+    close(file);
+}
+
 static void serve(struct client *client) {
     uint32_t command[COMMAND_SIZE / 4], reply[2] = {OK};
     if (read(client->commands[0], command, sizeof command) != sizeof command) {
@@ -94,6 +118,7 @@ static void serve(struct client *client) {
     else if (command[0] != OP_GET_STATE) reply[0] = INVALID;
     reply[1] = shown_state();
     publish_holdings(state != CHECKPOINTED);
+    add_to_history(reply[0]);
     if (write(client->answers[1], reply, sizeof reply) < 0) return; /* it left: no harm */
 }
 
@@ -135,6 +160,11 @@ void start_service(void) {
     char name[32];
     pthread_t thread;
     memset(clients, 0, sizeof clients);
+    if (fault("no-persistence")) {
+        int file = open_in_world("initialised", false, O_WRONLY | O_CREAT | O_TRUNC);
+        dprintf(file, "%d", getpid());
+        close(file);
+    }
     if (pipe2(requests, O_CLOEXEC) || pipe2(replies, O_CLOEXEC)) abort();
     pthread_create(&thread, NULL, idle, NULL);
     pthread_setname_np(thread, "cuda-EvtHandlr");

@@ -9,7 +9,10 @@ from pathlib import Path
 
 from ckptscope import Process
 from ckptscope.checkpoint.driver import service
+from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.driver.protocol import CONNECT, Action, Op
+from ckptscope.checkpoint.transition.steps import observe
 from support.standin import DATA, ROOT, TARGET, Target, World, plain_environment
 
 _BESIDE_PYTHON = str(Path(sys.executable).parent)
@@ -56,3 +59,9 @@ class RealGpu(World):
     def tenant(self, *arguments, under=(sys.executable, "-m", "ckptscope", "run", "--")):
         program = ROOT / "tests" / "gpu" / "tenant.py"
         return Target(self.popen([*under, sys.executable, program, *arguments]))
+
+
+def settled_states(*targets):
+    """Wait until no client or guardian has the targets any more, and return their states."""
+    with holding([target.pid for target in targets], timeout_s=60):
+        return [observe(Client(target.pid)) for target in targets]

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -113,7 +114,7 @@ class World:
         return done
 
     def set(self, name, value):
-        scratch = self.folder / "scratch"
+        scratch = self.folder / f"scratch.{threading.get_ident()}"
         scratch.write_text(str(value))
         scratch.rename(self.folder / name)
 

@@ -1,6 +1,5 @@
 """A checkpoint that would bring the OOM killer is refused."""
 
-
 import pytest
 
 from ckptscope.checkpoint.host import cgroups, procfs
@@ -48,5 +47,3 @@ def test_every_ancestor_of_the_targets_cgroup_counts(monkeypatch):
     monkeypatch.setattr(procfs, "read", lambda _: "4:memory:/a\n3:cpu:/b\n0::/c/d\n0::/../e\n")
     found = [folder.removeprefix(cgroups.MOUNT) for folder in cgroups.folders(1, "memory")]
     assert found == ["/memory/a", "/memory", "/c/d", "/c", ""]
-
-
