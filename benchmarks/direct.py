@@ -116,7 +116,8 @@ def program(words: list[str], env: dict[str, str] | None) -> Iterator[tuple[int,
 
         def ask(question: str) -> str:
             print(question, file=child.stdin, flush=True)
-            assert (answer := lines.readline().strip()), "the program has died"
+            answer = lines.readline().strip()
+            assert answer, "the program has died"
             return answer
 
         try:
@@ -199,9 +200,8 @@ def random() -> None:
         subject.measure("48 GiB, first", repeat=1)
         cycle = subject.measure("48 GiB, kept")
     held = cycle.shim.direct.tracked_bytes + cycle.shim.outcomes["restore"].copied_bytes
-    print(
-        f"whole phases: {held / cycle.out_s / out:.0%} of pinned out, {held / cycle.in_s / back:.0%} in"
-    )
+    shares = held / cycle.out_s / out, held / cycle.in_s / back
+    print("whole phases: {:.0%} of pinned out, {:.0%} in".format(*shares))
 
 
 def sizes() -> None:
@@ -223,8 +223,8 @@ def weights(path: str) -> None:
         data = done[0].total_bytes - done[0].zero_bytes - done[0].unchanged_bytes
         speed = data / median(each.transfer_ns for each in done) * 1e9
         print(
-            f"{phase}: {size(data)} as {done[0].moved_bytes / data:.1%}, at {speed / GIB:.1f} GiB/s, "
-            f"{speed / pinned:.2f} times a pinned copy"
+            f"{phase}: {size(data)} as {done[0].moved_bytes / data:.1%}, "
+            f"at {speed / GIB:.1f} GiB/s, {speed / pinned:.2f} times a pinned copy"
         )
 
 
@@ -246,8 +246,8 @@ def framework(words: list[str]) -> None:
     print(
         f"{':'.join(words)}: results {'identical' if got == wanted else 'DIFFER'}; "
         f"{size(ours.total_bytes)} direct, {size(left)} left to the driver with its context "
-        f"({ours.total_bytes / (ours.total_bytes + left):.1%}); throughput {rate / plain_rate - 1:+.2%}; "
-        f"loading {load_s:.2f} s against {plain_s:.2f}",
+        f"({ours.total_bytes / (ours.total_bytes + left):.1%}); "
+        f"throughput {rate / plain_rate - 1:+.2%}; loading {load_s:.2f} s against {plain_s:.2f}",
         flush=True,
     )
 

@@ -35,6 +35,7 @@ def _graphed(function: Callable[[], Any]) -> tuple[Any, Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = function()
+    graph.function = function  # the graph reads tensors that only the function keeps alive
     return graph, result
 
 
