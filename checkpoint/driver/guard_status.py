@@ -1,9 +1,11 @@
 """What the shim says about its guard, which turns back a restore that cannot fit."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from ckptscope.checkpoint.driver.devicemap import uuid_text
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
 # The result of a restore that the guard turned back: CUDA_ERROR_NOT_READY.
 REFUSED = 600

@@ -6,11 +6,13 @@ import os
 import random
 import resource
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.accelerator.prepare import await_background
 from ckptscope.checkpoint.driver import control, guard_status
 from ckptscope.checkpoint.driver.protocol import Action, Op
 from ckptscope.checkpoint.host import procfs
@@ -86,6 +88,22 @@ def test_c_and_python_read_every_size_alike(tmp_path):
 def test_the_memory_limit_may_have_a_unit(world, disk):
     status = control.ask_shim(start(world, 1, MAX_RAM="64MiB", SPILL=disk).pid)
     assert (status.ram_limit, status.invalid_setting) == (64 * MIB, "")
+
+
+def test_a_kept_buffer_is_not_counted_on_top_of_available_memory(world, tmp_path):
+    meminfo = tmp_path / "meminfo"
+    meminfo.write_text(f"MemAvailable: {100 * 1024} kB\n")
+    target = start(world, 1, f"mount --bind {meminfo} /proc/meminfo")
+
+    def prepare(mib):
+        return control.ask_shim(target.pid, {"PREPARE": str(mib * MIB)}).why_not_prepared
+
+    assert prepare(80) is None
+    await_background(target.pid)
+    # The kernel's figure stays as it is, since those pages are its own to take back.
+    assert procfs.numbers(f"/proc/{target.pid}/smaps_rollup")["LazyFree"] > 70 * 1024
+    assert "not enough" in prepare(160)
+    assert prepare(96) is None
 
 
 def test_spill_space_is_held_from_the_order_to_the_checkpoint_or_the_unlock(world, disk):
@@ -172,3 +190,14 @@ def test_the_recorder_leaves_a_program_its_address_space(world, tmp_path):
     assert sum(m.end - m.start for m in views) <= 4 * segment.stat().st_size > 32 * MIB
     resource.prlimit(target.pid, resource.RLIMIT_AS, (5 * GIB, 5 * GIB))
     assert target.ask("len(__import__('mmap').mmap(-1, 4500 << 20, 2, 0)) >> 20") == "4500"
+
+
+def test_a_program_that_needs_most_of_its_address_space_can_be_traced(world, tmp_path):
+    code = "import ctypes, mmap; ctypes.CDLL('libcuda.so.1').cuInit(0)\n"
+    code += "mmap.mmap(-1, 7 << 30, mmap.MAP_PRIVATE, prot=0)"
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (8 * GIB, 8 * GIB))
+
+    command = ("trace", "-o", tmp_path / "limited.ckpt", "--", sys.executable, "-c", code)
+    world.ckptscope(*command, preexec_fn=limit)
