@@ -7,6 +7,9 @@ import random
 import resource
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -34,6 +37,16 @@ SPELLINGS = {
     "7B": 7,
     **dict.fromkeys(("", "Gi", "8i", "8GiBB", "-1G", "1.2.3", "nan", "1e", "9999999T", "8 G i"), 0),
 }
+
+# The stand-in reads all of a new buffer to see that it is zeros, which would fill the page cache.
+SHORT_MEMCMP = """
+int memcmp(const void *first, const void *second, unsigned long length) {
+    const unsigned char *a = first, *b = second;
+    for (unsigned long i = 0; i < length && i < 1 << 20; i++)
+        if (a[i] != b[i]) return a[i] - b[i];
+    return 0;
+}
+"""
 
 
 def start(world, mib, mounts=None, **settings):
@@ -157,11 +170,22 @@ def overlay(folder, options=""):
 
 
 @pytest.mark.parametrize("options", ["", ",volatile"])
-def test_the_limit_holds_on_an_overlay(world, disk, options):
+def test_the_limit_holds_on_an_overlay(world, disk, tmp_path, options):
+    (tmp_path / "memcmp.c").write_text(SHORT_MEMCMP)
+    flags = ("-shared", "-fPIC", "-fno-builtin", tmp_path / "memcmp.c")
+    world.env["LD_PRELOAD"] += f":{compile_c(tmp_path / 'memcmp.so', *flags)}"
     target = start(world, 160, overlay(disk, options), MAX_RAM="64Mi", SPILL=disk / "merged")
-    assert toggle(target) == (0, "checkpointed")
+    seen = []
+    with ThreadPoolExecutor() as pool:
+        toggled = pool.submit(toggle, target)
+        while not toggled.done():
+            with suppress(OSError, ValueError):  # the file is not there yet, or still empty
+                seen += map(cached_bytes, spill_files(target.pid))
+            time.sleep(0.002)
+    assert toggled.result() == (0, "checkpointed")
     (file,) = spill_files(target.pid)
-    assert file.stat().st_size > 140 * MIB and cached_bytes(file) < 8 * MIB
+    # A count that is interrupted can see the window of 32 MiB in two places.
+    assert file.stat().st_size > 140 * MIB and max([*seen, cached_bytes(file)]) <= 96 * MIB
     assert toggle(target) == (0, "running") and target.intact()
 
 

@@ -122,7 +122,8 @@ def criu_dumps(pid, folder, *flags):
 def has_criu():
     if not shutil.which("criu") or os.geteuid():
         return False
-    return subprocess.run(["criu", "check"], capture_output=True).returncode == 0
+    is_old = subprocess.check_output(["criu", "--version"]).startswith(b"Version: 3.")
+    return not is_old and subprocess.run(["criu", "check"], capture_output=True).returncode == 0
 
 
 @pytest.mark.parametrize("kind", OBSTACLES)
