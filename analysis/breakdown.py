@@ -2,22 +2,38 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.analysis.calls import phases_of
+from ckptscope.analysis.outline import ALL_MODES, Outline, mode_codes
 from ckptscope.decoders.phases import Phase
-from ckptscope.decoders.timeline import Timeline
 from ckptscope.tracer.capture.reader import CaptureFile
-from ckptscope.tracer.capture.records import Flag, Kind, Rows, join_rows
+from ckptscope.tracer.capture.records import Flag, Kind, Rows, Step, join_rows
 
 PARTS = ("map", "copy", "dma_wait", "unmap", "ioctls", "rest")
 MAP, COPY, DMA_WAIT, UNMAP, IOCTLS, REST = range(len(PARTS))
+# A phase has these too if the direct path worked in it.
+DIRECT_PARTS = {
+    "digest": (Step.DIGEST, Step.VERIFY),
+    "transfer": (Step.TRANSFER,),
+    "remap": (Step.UNMAP, Step.MAP),
+}
+ALL_PARTS = (*PARTS, *DIRECT_PARTS)
 MOVING = ("checkpoint", "restore")  # the phases that move data
 
 _STAGING_FLAGS = 0x8022  # private, anonymous, populate: for captures that the shim did not mark
 Integers = npt.NDArray[np.int64]
+
+
+class DirectBytes(NamedTuple):
+    """What the direct path dealt with in a phase."""
+
+    total: int  # of GPU memory
+    moved: int  # over the link
+    zeros: int
+    unchanged: int  # since the kept copy was made
 
 
 @dataclass
@@ -34,7 +50,8 @@ class Breakdown:
         """Edges in time, and the part that lies between each edge and the next.
 
         The driver makes no call while it waits for DMA, so that is the time between two copies
-        with no other call in between. It includes the driver's own work for each chunk.
+        with no other call in between. It includes the driver's own work for each chunk. Calls
+        within a step of the direct path count as that step.
         """
         phase, kind = self.phase, self.rows["kind"]
         calls = np.full(len(kind), REST)
@@ -42,6 +59,10 @@ class Breakdown:
         calls[kind == Kind.COPY] = COPY
         calls[self.is_staging & (kind == Kind.MMAP)] = MAP
         calls[self.is_staging & (kind == Kind.MUNMAP)] = UNMAP
+        for part, steps in DIRECT_PARTS.items():
+            calls[(kind == Kind.STEP) & np.isin(self.rows["request"], steps)] = ALL_PARTS.index(
+                part
+            )
         parts = np.full(2 * len(kind) + 1, REST)
         parts[1::2] = calls
         parts[2:-1:2][(calls[:-1] == COPY) & (calls[1:] == COPY)] = DMA_WAIT
@@ -54,7 +75,36 @@ class Breakdown:
         """They add up to the phase's duration."""
         edges, parts = self.timeline
         lengths = np.diff(edges)
-        return {name: int(lengths[parts == index].sum()) for index, name in enumerate(PARTS)}
+        names = ALL_PARTS if len(self.steps) else PARTS
+        return {name: int(lengths[parts == index].sum()) for index, name in enumerate(names)}
+
+    @cached_property
+    def steps(self) -> Rows:
+        steps: Rows = self.rows[self.rows["kind"] == Kind.STEP]
+        return steps
+
+    @property
+    def direct(self) -> DirectBytes:
+        done = self.steps[self.steps["ret"] >= 0]
+        total = int(done["length"][np.isin(done["request"], (Step.UNMAP, Step.MAP))].sum())
+        transfers = done[done["request"] == Step.TRANSFER]
+        skipped = max(0, total - int(transfers["length"].sum()))
+        coming_back = Step.MAP in done["request"]  # then only zeros are skipped
+        zeros = skipped if coming_back else min(skipped, int(done["addr"].sum()))
+        return DirectBytes(total, int(transfers["offset"].sum()), zeros, skipped - zeros)
+
+    @property
+    def data_bytes(self) -> int:
+        """Return what left the GPU or came back, by either path, whether or not it had to move.
+
+        Where the copies were not recorded, the staging buffer's size stands in for them.
+        """
+        return (self.copied_bytes or self.staging_bytes) + self.direct.total
+
+    @property
+    def link_bytes(self) -> int:
+        """Return what crossed the link."""
+        return (self.copied_bytes or self.staging_bytes) + self.direct.moved
 
     @cached_property
     def copies(self) -> Rows:
@@ -75,9 +125,8 @@ class Breakdown:
 
     @property
     def mode(self) -> str:
-        """What was done, whatever was asked for: stock, fast, or fast with a kept buffer."""
-        flags = int(np.bitwise_or.reduce(self.rows["flags"], initial=0))
-        return "kept" if flags & Flag.REUSED else "fast" if flags & Flag.ACCELERATED else "stock"
+        """Return what was done, whatever was asked for."""
+        return ALL_MODES[mode_codes(self.rows).max(initial=0)]
 
 
 def _staging_rows(rows: Rows, live: set[tuple[int, int, int]]) -> npt.NDArray[np.bool_]:
@@ -91,19 +140,20 @@ def _staging_rows(rows: Rows, live: set[tuple[int, int, int]]) -> npt.NDArray[np
     return found
 
 
-def breakdowns(capture: CaptureFile) -> list[Breakdown]:
-    """Every phase in order. Only the calls inside phases are ever held in memory."""
-    phases = phases_of(capture)
-    timeline = Timeline(phases)
-    rows = join_rows(block[timeline.indices(block) >= 0] for block in capture.row_blocks())
-    rows = rows[rows["kind"] != Kind.PHASE]
-    indices = timeline.indices(rows)
-    order = np.argsort(indices, kind="stable")
-    bounds = np.searchsorted(indices[order], np.arange(len(phases) + 1))
+def breakdowns(capture: CaptureFile, outline: Outline | None = None) -> list[Breakdown]:
+    """Return every phase in order. Only the calls inside phases are ever held in memory."""
+    outline = outline or Outline(capture)
+    phases, timeline = outline.phases, outline.timeline
+    pieces: list[list[Rows]] = [[] for _ in phases]
+    for block in capture.row_blocks():
+        indices = np.where(block["kind"] == Kind.PHASE, -1, timeline.indices(block))
+        for index in np.unique(indices[indices >= 0]).tolist():
+            pieces[index].append(block[indices == index])
     found = []
     live: set[tuple[int, int, int]] = set()
     for index, phase in enumerate(phases):
-        inside = rows[order[bounds[index] : bounds[index + 1]]]
+        inside = join_rows(pieces[index])
+        pieces[index].clear()
         ioctls = int(np.count_nonzero(inside["kind"] == Kind.IOCTL))
         if phase.tid:  # a client's timing does not say which thread served it
             inside = inside[inside["tid"] == phase.tid]

@@ -1,19 +1,22 @@
 """The decoded calls of a capture, filtered, a block at a time."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import islice
 
 import numpy as np
 import numpy.typing as npt
 
+from ckptscope.analysis.outline import Outline
+from ckptscope.analysis.selection import Chosen, Selection
 from ckptscope.decoders.call import Call
 from ckptscope.decoders.names import XFER, Namer
-from ckptscope.decoders.phases import Phase, find_phases, phase_rows
+from ckptscope.decoders.phases import PREPARE, Phase, find_phases, phase_rows
 from ckptscope.decoders.stream import Decoder, context_rows
 from ckptscope.decoders.timeline import Timeline
 from ckptscope.nvheaders import tables
+from ckptscope.tracer.capture.jsonl_records import call_name
 from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import Kind, Rows, join_rows
 
@@ -60,41 +63,57 @@ class _PhasesAhead:
             phases = find_phases(rows, self._paths)
             self._timeline = Timeline(phases)
             # A toggle is named by its reply, and a client's timings give way to the pipe's.
-            waiting = any(p.name == "toggle" and p.result is None for p in phases)
+            waiting = any(p.name in ("toggle", PREPARE) and p.result is None for p in phases)
             from_pipe = rows[rows["kind"] != Kind.PHASE]
             by_client = len(from_pipe) < len(rows) and not find_phases(from_pipe, self._paths)
             self._settled = not waiting and not by_client
         return self._timeline
 
 
-def _maybe_named(rows: Rows, namer: Namer, wanted: Filter) -> npt.NDArray[np.bool_]:
+def maybe_named(rows: Rows, namer: Namer, wanted: Filter) -> npt.NDArray[np.bool_]:
     """Rules out most rows without decoding them."""
-    maybe: npt.NDArray[np.bool_] = (rows["kind"] != Kind.IOCTL) | (rows["request"] & 0xFF == XFER)
+    kinds = [kind for kind in Kind if wanted.has_name(call_name(kind))]
+    maybe = np.isin(rows["kind"], (*kinds, Kind.PHASE, Kind.STEP)) | ~np.isin(
+        rows["kind"], list(Kind)
+    )
+    maybe |= (rows["kind"] == Kind.IOCTL) & (rows["request"] & 0xFF == XFER)
     for by in ("name", "escape"):
         keys = namer.keys(rows, by)
         maybe |= np.isin(keys, [k for k in set(keys.tolist()) if wanted.has_name(namer.name(k))])
     return maybe
 
 
-def calls(capture: CaptureFile, wanted: Filter | None = None) -> Iterator[Call]:
+def calls(
+    capture: CaptureFile, wanted: Filter | None = None, chosen: Chosen | None = None
+) -> Iterator[Call]:
     """In order of their start, decoded with the table nearest to the capture's driver."""
     wanted = wanted or Filter()
     table = tables.select(capture.meta.get("driver"))
     decoder, namer, ahead = Decoder(table), Namer(table, capture.paths), _PhasesAhead(capture)
     for number, block in enumerate(capture.blocks()):
-        rows, timeline = block.rows, ahead.through(number)
+        rows, timeline = block.rows, chosen.outline.timeline if chosen else ahead.through(number)
         names, indices = timeline.names, timeline.codes(rows)
         picked = rows["end_ns"] - rows["start_ns"] >= wanted.min_duration_ns
+        if chosen:
+            picked &= chosen.rows(rows)
         if wanted.phases:
             picked &= np.array([name in wanted.phases for name in names])[indices]
         if wanted.names:
-            picked &= _maybe_named(rows, namer, wanted)
+            picked &= maybe_named(rows, namer, wanted)
         needed = picked | context_rows(rows)
-        chosen = zip(indices[needed].tolist(), picked[needed].tolist(), strict=True)
-        for record, (index, shown) in zip(block.records(needed), chosen, strict=True):
+        taken = zip(indices[needed].tolist(), picked[needed].tolist(), strict=True)
+        for record, (index, shown) in zip(block.records(needed), taken, strict=True):
             call = decoder.decode(record, names[index])
             if shown and wanted.passes(call):
                 yield call
+
+
+def selected_calls(capture: CaptureFile, wanted: Filter, selection: Selection) -> Iterator[Call]:
+    """Return the calls that pass both. Plain names of phases need no look at the whole capture."""
+    plain = [name for name, nth in selection.phases if nth is None]
+    if selection == Selection.of(phase=plain):
+        return calls(capture, replace(wanted, phases=plain))
+    return calls(capture, wanted, Chosen(Outline(capture), selection))
 
 
 def phases_of(capture: CaptureFile) -> list[Phase]:

@@ -1,39 +1,86 @@
-"""Phases grouped into cycles, and cycles compared by mode."""
+"""The cycles of a capture with their times, and cycles compared by mode."""
 
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ckptscope.analysis.breakdown import MOVING, Breakdown, breakdowns
+from ckptscope.analysis.joint import Joint
+from ckptscope.analysis.outline import ALL_MODES, ORDER, Outline
+from ckptscope.analysis.selection import EVERYTHING, Chosen, Selection
+from ckptscope.decoders.phases import PARK
+from ckptscope.errors import Error
 from ckptscope.tracer.capture.meta import CycleNote, Meta
 from ckptscope.tracer.capture.reader import CaptureFile
 
-MODES = ("stock", "fast", "kept")
+MODES = ALL_MODES[:3]  # those of the staging path
 DIRECTION = {"checkpoint": "out", "restore": "in"}
-_ORDER = ("lock", "checkpoint", "restore", "unlock")
 
 
-@dataclass
+@dataclass(eq=False)
 class Cycle:
-    phases: dict[str, Breakdown] = field(default_factory=dict)
-    note: CycleNote | None = None
+    """One cycle of a process, or of a job whose ranks left the GPU together."""
+
+    number: int
+    mode: str
+    note: CycleNote | None
+    ranks: dict[int, dict[str, Breakdown]]  # by pid, and then by phase
+    complete: bool  # every rank was checkpointed and restored, even if fewer phases are selected
+
+    @cached_property
+    def phases(self) -> dict[str, Breakdown]:
+        """The phases of the job as a whole."""
+        if len(self.ranks) == 1:
+            return next(iter(self.ranks.values()))
+        names = dict.fromkeys(name for rank in self.ranks.values() for name in rank)
+        return {
+            name: Joint([rank[name] for rank in self.ranks.values() if name in rank])
+            for name in sorted(names, key=lambda name: (*ORDER, name).index(name))
+        }
+
+    def of_rank(self, pid: int) -> "Cycle":
+        return Cycle(self.number, self.mode, self.note, {pid: self.ranks[pid]}, self.complete)
+
+    def phase_ns(self, name: str) -> int:
+        return self.phases[name].phase.duration_ns if name in self.phases else 0
 
     @property
-    def mode(self) -> str:
-        return max((phase.mode for phase in self.phases.values()), key=MODES.index)
+    def timed(self) -> list[str]:
+        """The phases that move data, or all of them if it has no such phase."""
+        return [name for way in MOVING for name in self._of_way(way)] or list(self.phases)
 
-    @property
-    def complete(self) -> bool:
-        return all(name in self.phases and self.phases[name].phase.result == 0 for name in MOVING)
+    def _of_way(self, way: str) -> list[str]:
+        """Parking is part of the way out, and an unlock of the way back if it has to refill."""
+        refills = "unlock" in self.phases and len(self.phases["unlock"].steps)
+        names = (PARK, way) if way == "checkpoint" else (way, "unlock") if refills else (way,)
+        return [name for name in names if name in self.phases]
+
+    def way_ns(self, way: str) -> int:
+        """Return the time of the "checkpoint" or the "restore", by whichever commands it came."""
+        return sum(map(self.phase_ns, self._of_way(way)))
 
     @property
     def moving_ns(self) -> int:
-        """Checkpoint plus restore."""
-        return sum(self.phases[name].phase.duration_ns for name in MOVING if name in self.phases)
+        """Checkpoint plus restore: the time of the `timed` phases."""
+        return sum(map(self.phase_ns, self.timed))
+
+    @property
+    def total_ns(self) -> int:
+        """The time in all of its phases."""
+        return sum(map(self.phase_ns, self.phases))
 
     def moved_bytes(self, name: str) -> int:
-        """Where the copies were not recorded, the staging buffer's size stands in."""
-        return self.phases[name].copied_bytes or self.phases[name].staging_bytes
+        """Return the size of what that phase took off the GPU or brought back."""
+        return sum(self.phases[each].data_bytes for each in self._of_way(name))
+
+    @property
+    def size_bytes(self) -> int:
+        return max(map(self.moved_bytes, MOVING))
+
+    @property
+    def verified(self) -> bool | None:
+        return self.note["verified"] if self.note else None
 
 
 @dataclass
@@ -43,7 +90,7 @@ class Mode:
     name: str
     cycles: list[Cycle]
 
-    @property
+    @cached_property
     def typical(self) -> Cycle:
         """The median cycle, whose parts add up as medians of parts would not."""
         return sorted(self.cycles, key=lambda cycle: cycle.moving_ns)[(len(self.cycles) - 1) // 2]
@@ -53,16 +100,11 @@ class Mode:
         return statistics.median(cycle.moving_ns for cycle in self.cycles)
 
     def phase_ns(self, name: str) -> float:
-        return statistics.median(cycle.phases[name].phase.duration_ns for cycle in self.cycles)
-
-    def rate(self, name: str) -> float:
-        """Bytes a second over the whole phase, fixed costs included."""
-        moved = statistics.median(cycle.moved_bytes(name) for cycle in self.cycles)
-        return moved * 1e9 / max(self.phase_ns(name), 1)
+        return statistics.median(cycle.way_ns(name) for cycle in self.cycles)
 
     @property
     def verified(self) -> bool | None:
-        checks = [cycle.note["verified"] if cycle.note else None for cycle in self.cycles]
+        checks = [cycle.verified for cycle in self.cycles]
         return False if False in checks else None if None in checks else True
 
     @property
@@ -70,49 +112,54 @@ class Mode:
         return statistics.median(c.note["background_ns"] if c.note else 0 for c in self.cycles)
 
 
-def _group(phases: list[Breakdown], notes: list[CycleNote]) -> list[Cycle]:
-    cycles: list[Cycle] = []
-    open_cycles: dict[int, Cycle] = {}
-    for found in phases:
-        name, pid = found.phase.name, found.phase.pid
-        cycle = open_cycles.get(pid)
-        later = _ORDER[_ORDER.index(name) :] if name in _ORDER else (name,)
-        if cycle is None or any(other in cycle.phases for other in later):
-            began = found.phase.start_ns
-            note = next((n for n in notes if n["start_ns"] <= began <= n["end_ns"]), None)
-            cycles.append(cycle := Cycle(note=note))
-            open_cycles[pid] = cycle
-        cycle.phases[name] = found
-    return cycles
-
-
 class Comparison:
-    """Everything that the summary and the report say about one capture."""
+    """Everything that the summary, the report and `explain` say about one capture."""
 
-    def __init__(self, capture: CaptureFile) -> None:
+    def __init__(self, capture: CaptureFile, selection: Selection = EVERYTHING) -> None:
         self.capture = capture
         self.meta: Meta = capture.meta
-        phases = breakdowns(capture)
-        # A command in the wrong state does nothing, and must not split the cycle around it.
-        self.cycles = _group(
-            [p for p in phases if p.phase.result != 401], self.meta.get("cycles", [])
-        )
-        self.failures = [found.phase for found in phases if found.phase.result != 0]
+        self.chosen = Chosen(Outline(capture), selection)
+        self._phases = breakdowns(capture, self.chosen.outline)
+        self.cycles = self.cycles_in(self.chosen)
+        if selection and not self.cycles:
+            raise Error(f"No cycle of {capture.path.name} has all of this: {selection}.")
+        phases = (self._phases[index].phase for index in self.chosen.indices)
+        self.failures = [phase for phase in phases if phase.result != 0]
         complete = [cycle for cycle in self.cycles if cycle.complete]
-        by_mode = (Mode(name, [c for c in complete if c.mode == name]) for name in MODES)
+        by_mode = (Mode(name, [c for c in complete if c.mode == name]) for name in ALL_MODES)
         self.modes = {mode.name: mode for mode in by_mode if mode.cycles}
+
+    def cycles_in(self, chosen: Chosen) -> list[Cycle]:
+        """Return the cycles, with only the ranks and phases that were chosen."""
+        cycles, taken = [], set(chosen.indices)
+        for group in chosen.outline.cycles:
+            ranks = {
+                pid: {name: self._phases[at] for name, at in rank.items() if at in taken}
+                for pid, rank in group.ranks.items()
+                if not taken.isdisjoint(rank.values())
+            }
+            if ranks:
+                complete = all(self._is_complete(group.ranks[pid]) for pid in ranks)
+                cycles.append(Cycle(group.number, group.mode, group.note, ranks, complete))
+        return cycles
+
+    def _is_complete(self, rank: dict[str, int]) -> bool:
+        done = {name for name, index in rank.items() if self._phases[index].phase.result == 0}
+        return done.issuperset(MOVING) or ("checkpoint" not in rank and done >= {PARK, "unlock"})
 
     def ceiling(self, memory: str, phase: str) -> float | None:
         rates: dict[str, Any] = dict(self.meta.get("ceilings", {}))
-        return rates.get(f"{memory}_{DIRECTION[phase]}") or None
-
-    def share_of_link(self, mode: Mode, phase: str) -> float | None:
-        pinned = self.ceiling("pinned", phase)
-        return mode.rate(phase) / pinned if pinned else None
+        return rates.get(f"{memory}_{DIRECTION.get(phase, 'out')}") or None
 
     def speedup(self, mode: Mode) -> float | None:
         stock = self.modes.get("stock")
         return stock.median_ns / max(mode.median_ns, 1) if stock and stock is not mode else None
+
+    @property
+    def wrong(self) -> list[int]:
+        """The numbers of the cycles after which the data was wrong, selected or not."""
+        groups = self.chosen.outline.cycles
+        return [group.number for group in groups if group.note and group.note["verified"] is False]
 
     @property
     def warnings(self) -> list[str]:

@@ -1,15 +1,20 @@
 """A capture's objects: their lifetimes, and their places in the staging buffer."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckptscope.analysis.allocations import place
 from ckptscope.analysis.breakdown import Breakdown, breakdowns
-from ckptscope.analysis.calls import Filter, calls
+from ckptscope.analysis.calls import Filter, maybe_named
+from ckptscope.analysis.distinct import Distinct, paused_collector
+from ckptscope.analysis.outline import Outline
+from ckptscope.analysis.selection import Chosen, Selection
+from ckptscope.decoders.names import Namer
 from ckptscope.decoders.objects import Moment, Object, Tree
 from ckptscope.decoders.phases import RUNNING
 from ckptscope.errors import Error
@@ -23,6 +28,7 @@ COLUMNS = (
     *("id", "parent", "pid", "client", "handle", "class", "bytes", "mappings"),
     *("made_ns", "made_in", "freed_ns", "freed_in", "freed_with_parent"),
     *("replaces", "saved_to", "restored_from"),
+    *("cycle", "mode", "phase", "freed_cycle"),
 )
 
 
@@ -54,16 +60,36 @@ def _placed(made: list[Object], restore: Breakdown) -> Iterator[tuple[Object, Ra
         yield one, Range(allocation.offset, allocation.length)
 
 
+def _grown(capture: CaptureFile, outline: Outline) -> Tree:
+    table = tables.select(capture.meta.get("driver"))
+    tree, namer = Tree(table), Namer(table, capture.paths)
+    distinct, wanted = Distinct(table, tree.understand), Filter(names=tree.names)
+    phase_names = np.array(outline.timeline.names, object)
+    for block in capture.blocks():
+        rows = block.rows[picked := maybe_named(block.rows, namer, wanted)]
+        when = rows["start_ns"].tolist(), phase_names[outline.timeline.codes(rows)].tolist()
+        events = distinct.of(block, picked)
+        for event, pid, ns, phase in zip(events, rows["pid"].tolist(), *when, strict=True):
+            if event:
+                tree.take(event, pid, Moment(ns, phase))
+    return tree
+
+
 class History:
-    def __init__(self, capture: CaptureFile) -> None:
-        tree = Tree(tables.select(capture.meta.get("driver")))
-        for call in calls(capture, Filter(names=tree.names)):
-            tree.take(call)
+    """Every object that a capture's processes ever had."""
+
+    def __init__(self, capture: CaptureFile, outline: Outline | None = None) -> None:
+        self.outline = outline or Outline(capture)
+        with paused_collector():
+            self._read(capture)
+
+    def _read(self, capture: CaptureFile) -> None:
+        tree = _grown(capture, self.outline)
         self.objects, self.undecoded = tree.objects, tree.undecoded
         self.replaces: dict[Object, Object] = {}  # made by a restore, to freed by its checkpoint
         self.saved_to: dict[Object, Range] = {}
         self.restored_from: dict[Object, Range] = {}
-        found = breakdowns(capture)
+        found = breakdowns(capture, self.outline)
         self.phases = [breakdown.phase for breakdown in found]
         self._changes = sorted(
             (
@@ -76,7 +102,9 @@ class History:
         )
         self._times = np.array([change.moment.ns for change in self._changes], np.int64)
         freed: dict[int, list[Object]] = {}
+        self._indices: dict[int, list[int]] = {}  # of each process's phases
         for index, phase in enumerate(self.phases):
+            self._indices.setdefault(phase.pid, []).append(index)
             if phase.name == "checkpoint" and phase.result == 0:
                 freed[phase.pid] = self._lasting(index, "freed")
             elif phase.name == "restore" and phase.result == 0:
@@ -106,20 +134,52 @@ class History:
                 if new in self.restored_from:
                     self.saved_to[old] = self.restored_from[new]
 
-    def find_phase(self, name: str, number: int) -> int:
-        """The index in `phases` of the `number`th of that name, counted from 1."""
-        named = [index for index, phase in enumerate(self.phases) if phase.name == name]
-        if not 0 < number <= len(named):
-            counts = Counter(phase.name for phase in self.phases)
-            has = "".join(f"{known} ({count}), " for known, count in counts.items())
-            raise Error(f"The capture has no phase {name}:{number}. Choose from {has}{RUNNING}.")
-        return named[number - 1]
+    def _chosen(self, selection: Selection) -> Chosen:
+        """A bare name of a phase means the first, since a tree stands at one moment."""
+        if not selection.cycles and not selection.modes:
+            phases = tuple((name, 1 if nth is None else nth) for name, nth in selection.phases)
+            selection = replace(selection, phases=phases)
+        chosen = Chosen(self.outline, selection)
+        if not chosen.indices and not selection.takes_running:
+            raise Error(f"No phase of {self.outline.name} has all of this: {selection}.")
+        return chosen
 
-    def end_of(self, name: str, number: int) -> int:
-        """`running` ends when the first phase begins."""
-        if (name, number) == (RUNNING, 1):
-            return self.phases[0].start_ns - 1 if self.phases else END
-        return self.phases[self.find_phase(name, number)].end_ns
+    def _moments(self, selection: Selection) -> dict[int, int]:
+        """Return, by pid, the end of the last selected phase. `running` ends at the first."""
+        chosen, pids = self._chosen(selection), selection.pids or self.outline.pids
+        if selection == Selection(pids=selection.pids):
+            return dict.fromkeys(pids, END)
+        began = {phase.pid: phase.start_ns - 1 for phase in reversed(self.phases)}
+        moments = {pid: began.get(pid, END) for pid in pids if selection.takes_running}
+        return moments | {self.phases[i].pid: self.phases[i].end_ns for i in chosen.indices}
+
+    def alive(self, selection: Selection) -> tuple[list[Object], dict[int, int]]:
+        """Return the objects as the selection left them, and that moment for each process."""
+        at = self._moments(selection)
+        return [one for one in self.objects if one.pid in at and one.alive_at(at[one.pid])], at
+
+    def every(self, selection: Selection) -> list[Object]:
+        """Return every object of the selected processes."""
+        selection.check(self.outline)
+        return [one for one in self.objects if not selection.pids or one.pid in selection.pids]
+
+    def selected_changes(self, selection: Selection) -> list[Change]:
+        """Return what was made and freed in the selected phases, in order."""
+        found = []
+        if selection.takes_running:
+            until = self._moments(replace(selection, phases=selection.phases and ((RUNNING, 1),)))
+            found = [c for c in self._changes if c.moment.ns <= until.get(c.object.pid, -1)]
+        if selection != Selection(pids=selection.pids):
+            found += [c for index in self._chosen(selection).indices for c in self.changes(index)]
+        return sorted(found, key=lambda change: change.moment.ns)
+
+    def _place(self, pid: int, moment: Moment | None) -> tuple[int | None, str | None]:
+        """Return the cycle and the mode in which something happened."""
+        if not moment or moment.phase == RUNNING:
+            return None, None
+        indices = self._indices[pid]
+        latest = bisect_right(indices, moment.ns, key=lambda index: self.phases[index].start_ns)
+        return self.outline.places[indices[latest - 1]][1:]
 
     def as_json(self, one: Object) -> dict[str, Any]:
         replaced = self.replaces.get(one)
@@ -131,6 +191,9 @@ class History:
             *(one.freed or (None, None)),
             *(one.freed_with_parent, replaced and replaced.id),
             *(found and found._asdict() for found in ranges),
+            *self._place(one.pid, one.made),
+            one.made and one.made.phase,
+            self._place(one.pid, one.freed)[0],
         )
         return dict(zip(COLUMNS, values, strict=True))
 

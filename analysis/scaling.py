@@ -54,7 +54,8 @@ class Sample(NamedTuple):
         ok: bool | None,
     ) -> Self:
         out, back = (cycle.phases[name] for name in MOVING)
-        moved = out.copied_bytes, min(out.accelerated_bytes, back.accelerated_bytes)
+        accelerated = min(phase.accelerated_bytes + phase.direct.total for phase in (out, back))
+        moved = out.copied_bytes + out.direct.total, accelerated
         times = out.phase.duration_ns, back.phase.duration_ns
         parts = {name: cycle.phases[name].parts_ns for name in MOVING}
         return cls(size, cores, mode, cpu_s, peak, ok, *moved, *times, parts)

@@ -1,8 +1,9 @@
-"""Time `hist` and the first line of `show` on large captures.
+"""Time the commands that read a capture, on large ones.
 
-The captures repeat the cycle of tests/data/small.jsonl.xz, bytes and pipe traffic included.
+The captures repeat a real one, bytes and pipe traffic included: tests/data/small.jsonl.xz, which is
+nearly all ioctls, and tests/data/stalled.ckpt, which is nearly all copies.
 
-Usage: python benchmarks/reading.py [CALLS...]    (default: 1000000 10000000)
+Usage: python benchmarks/reading.py [CALLS...]    (default: 1000000)
 """
 
 import os
@@ -14,34 +15,44 @@ import time
 from pathlib import Path
 
 from ckptscope.tracer.capture import jsonl, writer
-from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.reader import Block, CaptureFile
 from ckptscope.tracer.capture.records import join_rows
 
-SAMPLE = Path(__file__).parent.parent / "tests/data/small.jsonl.xz"
+DATA = Path(__file__).parent.parent / "tests/data"
 RUNS = 3
-COPIES = 2  # of the sample in a block: about the 4 MiB at which the writer ends one
+COMMANDS = {
+    "hist": "-m ckptscope hist {0}",
+    "show, first line": "-m ckptscope show {0}",
+    "diff": "-m ckptscope diff {0} {0}",
+    "objects": "-m ckptscope objects {0}",
+    "explain": "-m ckptscope explain {0}",
+    "open().calls": "-c print(len(__import__('ckptscope').open('{0}').calls))",
+}
 
 
-def build(sample: CaptureFile, path: Path, calls: int) -> None:
+def build(sample: CaptureFile, path: Path, calls: int) -> int:
     blocks = list(sample.blocks())
-    rows, parts = join_rows(b.rows for b in blocks), b"".join(b.parts for b in blocks)
+    if (
+        len(rows := join_rows(block.rows for block in blocks)) < 4096
+    ):  # as the writer would join them
+        blocks = [Block(rows, b"".join(block.parts for block in blocks), sample.paths)]
     period = int(rows["end_ns"].max() - rows["start_ns"].min()) + 1000
-    with writer.create(path, sample.meta) as capture:
+    with writer.create(path, sample.meta | {"cycles": []}) as capture:
         for name in sample.paths:
             capture.path_index(name)
-        while capture.count < calls:
-            copies = []
-            for _ in range(COPIES):
-                copies.append(rows.copy())
-                rows["start_ns"] += period
-                rows["end_ns"] += period
-            capture.add_block(join_rows(copies), parts * COPIES)
+        for shift in range(0, period * -(-calls // len(rows)), period):
+            for block in blocks:
+                later = block.rows.copy()
+                later["start_ns"] += shift
+                later["end_ns"] += shift
+                capture.add_block(later, block.parts)
+    return capture.count
 
 
 def measure(*arguments: str, first_line_only: bool) -> tuple[float, float, float]:
     """Seconds on the clock, seconds of processor time, and peak MB, start-up included."""
     began = time.perf_counter()
-    command = [sys.executable, "-m", "ckptscope", *arguments]
+    command = [sys.executable, *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         assert child.stdout
         output = child.stdout.readline() if first_line_only else child.stdout.read()
@@ -55,16 +66,19 @@ def measure(*arguments: str, first_line_only: bool) -> tuple[float, float, float
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        sample, large = Path(folder, "sample.ckpt"), Path(folder, "large.ckpt")
-        jsonl.import_jsonl(SAMPLE, sample)
-        for calls in map(int, sys.argv[1:] or ["1000000", "10000000"]):
-            build(CaptureFile(sample), large, calls)
-            print(f"{calls} calls, {large.stat().st_size / 1e6:.0f} MB; medians of {RUNS}")
-            for label, command in (("hist", "hist"), ("show, first line", "show")):
-                first = command == "show"
-                runs = [measure(command, str(large), first_line_only=first) for _ in range(RUNS)]
-                wall, cpu, memory = map(statistics.median, zip(*runs, strict=True))
-                print(f"  {label}: {wall:.2f} s ({cpu:.2f} s of CPU), {memory:.0f} MB", flush=True)
+        small, large = Path(folder, "small.ckpt"), Path(folder, "large.ckpt")
+        jsonl.import_jsonl(DATA / "small.jsonl.xz", small)
+        for calls in map(int, sys.argv[1:] or ["1000000"]):
+            for sample in (small, DATA / "stalled.ckpt"):
+                count = build(CaptureFile(sample), large, calls)
+                print(f"{count} calls from {sample.name}; medians of {RUNS}")
+                for label, command in COMMANDS.items():
+                    words, first = command.format(large).split(), "first line" in label
+                    runs = [measure(*words, first_line_only=first) for _ in range(RUNS)]
+                    wall, cpu, memory = map(statistics.median, zip(*runs, strict=True))
+                    print(
+                        f"  {label}: {wall:.2f} s ({cpu:.2f} s of CPU), {memory:.0f} MB", flush=True
+                    )
 
 
 if __name__ == "__main__":

@@ -1,21 +1,22 @@
 """A comparison of two captures, as text and as JSON."""
 
-from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
 from ckptscope import text
-from ckptscope.analysis.diff import Diff, NameDiff, PhaseDiff, Side
+from ckptscope.analysis.diff.comparison import Diff, FieldDiff, NameDiff, PhaseDiff, Totals
+from ckptscope.analysis.diff.sides import Side
 from ckptscope.cli._output import print_table
 
-_SLOWEST, _EDITS, _RUNS = 3, 5, 4  # shown unless verbose
+_SLOWEST, _EDITS, _RUNS, _FIELDS = 3, 5, 4, 12  # shown unless verbose
 
 
-def _side_json(side: Side | None) -> dict[str, Any] | None:
-    if not side:
+def _counted(one: Side | Totals | FieldDiff | None) -> dict[str, Any] | None:
+    """A tuple cannot have a field called `count`."""
+    if one is None:
         return None
-    count = sum(totals.count for totals in side.totals.values())
-    return {"duration_ns": side.duration_ns, "result": side.result, "count": count}
+    fields = one._asdict()
+    return {"count": fields.pop("calls"), **fields}
 
 
 def as_json(diff: Diff) -> dict[str, Any]:
@@ -24,10 +25,11 @@ def as_json(diff: Diff) -> dict[str, Any]:
             "phase": phase.phase,
             "number": phase.number,
             "same": phase.same,
-            "a": _side_json(phase.a),
-            "b": _side_json(phase.b),
-            "names": [n._asdict() | {"a": asdict(n.a), "b": asdict(n.b)} for n in phase.names],
+            "a": _counted(phase.a),
+            "b": _counted(phase.b),
+            "names": [n._asdict() | {"a": _counted(n.a), "b": _counted(n.b)} for n in phase.names],
             "order": [edit._asdict() for edit in phase.edits],
+            "fields": list(map(_counted, phase.fields)),
         }
         for phase in diff.phases
     ]
@@ -45,7 +47,7 @@ def _row(one: NameDiff) -> tuple[str, ...]:
         sizes = f"{a.bytes} B -> {b.bytes} B"
     return (
         f"{' ' if one.same else '*'} {one.name}",
-        _pair(a.count, b.count),
+        _pair(a.calls, b.calls),
         _pair(a.failed, b.failed) if a.failed or b.failed else "",
         sizes if a.bytes or b.bytes else "",
         _pair(text.duration(a.total_ns), text.duration(b.total_ns)),
@@ -60,13 +62,39 @@ def _runs(names: list[str], verbose: bool) -> str:
     return text.printable(", ".join([*words, f"...{more} more"] if more else words))
 
 
-def _print_phase(phase: PhaseDiff, verbose: bool) -> None:
+def _print_fields(fields: list[FieldDiff], verbose: bool) -> None:
+    """Unless `verbose`, a field that changed in many ways is shown once."""
+    by_field: dict[object, list[FieldDiff]] = {}
+    for one in fields:
+        by_field.setdefault(one if verbose else (one.name, one.field), []).append(one)
+    for first, *others in list(by_field.values())[: None if verbose else _FIELDS]:
+        times = f" (x{first.calls})" if first.calls > 1 else ""
+        more = f", and otherwise in {sum(one.calls for one in others)} more" if others else ""
+        change = f"{first.name} {first.field}: {first.a} -> {first.b}{times}{more}"
+        print(text.printable(f"  ~ at {first.a_index}: {change}"))
+    if not verbose and len(by_field) > _FIELDS:
+        print(f"  ...{len(by_field) - _FIELDS} more fields")
+
+
+def _title(phase: PhaseDiff, of_job: bool) -> str:
+    sides = [side for side in (phase.a, phase.b) if side]
+    labels: dict[str, list[object]] = {
+        "cycle ": [side.cycle for side in sides],
+        "": [side.mode for side in sides],
+    }
+    about = [f"{name}{_pair(*both)}" for name, both in labels.items() if len(set(both)) > 1]
+    if of_job:
+        about.append(f"pid {_pair(sides[0].pid, sides[-1].pid)}")
     title = text.printable(phase.phase) + (f":{phase.number}" if phase.number > 1 else "")
+    return f"{title} ({', '.join(about)})" if about else title
+
+
+def _print_phase(phase: PhaseDiff, title: str, verbose: bool) -> None:
     a, b = phase.a, phase.b
     if not a or not b:
         print(f"{title}: only in {'A' if a else 'B'}")
         return
-    facts = ["same calls, order and sizes" if phase.same else "differs"]
+    facts = ["same calls, order, sizes and arguments" if phase.same else "differs"]
     if a.duration_ns is not None and b.duration_ns is not None:
         facts.append(_pair(text.duration(a.duration_ns), text.duration(b.duration_ns)))
     if a.result != b.result:
@@ -81,10 +109,12 @@ def _print_phase(phase: PhaseDiff, verbose: bool) -> None:
                 print(f"  {sign} at {index}: {_runs(names, verbose)}")
     if not verbose and len(phase.edits) > _EDITS:
         print(f"  ...{len(phase.edits) - _EDITS} more changes of order")
+    _print_fields(phase.fields, verbose)
     if shown:
         print()
 
 
 def print_diff(diff: Diff, verbose: bool = False) -> None:
+    pids = [{p.a.pid for p in diff.phases if p.a}, {p.b.pid for p in diff.phases if p.b}]
     for phase in diff.phases:
-        _print_phase(phase, verbose)
+        _print_phase(phase, _title(phase, max(map(len, pids)) > 1), verbose)

@@ -9,6 +9,7 @@ from ckptscope.decoders.ioctls import inner_fields
 from ckptscope.decoders.names import Space, name_of
 from ckptscope.decoders.sizes import heap_arm, memory_bytes
 from ckptscope.nvheaders.table import Table
+from ckptscope.tracer.capture.records import Flag
 
 UNSEEN = "(made before the recording)"  # in place of a class
 Fields = dict[str, Any]
@@ -51,8 +52,15 @@ class Object:
         return next((mapping.address for mapping in self.mappings if mapping.space == "gpu"), None)
 
 
+class Event(NamedTuple):
+    handler: Callable[["Event", Fields], None]
+    args: Fields
+    size: int | None
+    ret: int
+
+
 class Tree:
-    """Takes, in order, the calls that `names` lists."""
+    """Takes, in order, the events of the calls that `names` lists."""
 
     def __init__(self, table: Table) -> None:
         self.objects: list[Object] = []
@@ -60,7 +68,7 @@ class Tree:
         self._live: dict[tuple[int, int, int], Object] = {}
         self._mapped: dict[tuple[int, str], dict[int, Mapping]] = {}
         self._pid, self._now = 0, Moment(0, "")
-        self._handlers: dict[str, Callable[[Call, Fields], None]] = {
+        self._handlers: dict[str, Callable[[Event, Fields], None]] = {
             "NV_ESC_RM_ALLOC": self._alloc,
             "NV_ESC_RM_ALLOC_MEMORY": self._alloc,
             "NV_ESC_RM_ALLOC_OBJECT": self._alloc,
@@ -79,13 +87,17 @@ class Tree:
         self.names = list(self._handlers)
         self.undecoded = 0  # calls that may have changed the tree, in a way that is unknown
 
-    def take(self, call: Call) -> None:
+    def understand(self, call: Call) -> Event | None:
+        """Return what the call does to a tree, whenever it is made. None: nothing."""
         handler = self._handlers.get(call.escape or call.name)
-        if not handler or call.failed or "unfinished" in call.marks:
-            return
-        self._pid, self._now = call.record.pid, Moment(call.record.start_ns, call.phase)
+        if not handler or call.failed or call.record.flags & Flag.UNFINISHED.value:
+            return None
+        return Event(handler, inner_fields(call.args), memory_bytes(call), call.record.ret)
+
+    def take(self, event: Event, pid: int, moment: Moment) -> None:
+        self._pid, self._now = pid, moment
         try:
-            handler(call, inner_fields(call.args))
+            event.handler(event, event.args)
         except KeyError:  # the argument stayed raw, or a table that the user added differs
             self.undecoded += 1
 
@@ -113,27 +125,27 @@ class Tree:
         above = None if handle == client else self._find(client, parent or client)
         self._add(client, handle, above, name).size = size
 
-    def _alloc(self, call: Call, args: Fields) -> None:
+    def _alloc(self, event: Event, args: Fields) -> None:
         name = name_of(self._table, Space.CLASS, args["hClass"])
         where = args["hRoot"], args["hObjectParent"], args["hObjectNew"]
-        self._make(*where, name, memory_bytes(call))
+        self._make(*where, name, event.size)
 
-    def _heap(self, call: Call, args: Fields) -> None:
+    def _heap(self, event: Event, args: Fields) -> None:
         function, arm = self._table.heap_functions.get(args["function"]), heap_arm(args)
         where = args["hRoot"], args["hObjectParent"]
         if function and function.name == "NVOS32_FUNCTION_FREE":
             self._end(self._find(args["hRoot"], arm["hMemory"], args["hObjectParent"]))
         elif function and function.name.startswith("NVOS32_FUNCTION_ALLOC_"):
-            self._make(*where, arm["hMemory"], function.name, memory_bytes(call))
+            self._make(*where, arm["hMemory"], function.name, event.size)
 
-    def _duplicate(self, _: Call, args: Fields) -> None:
+    def _duplicate(self, _: Event, args: Fields) -> None:
         source = self._live.get((self._pid, args["hClientSrc"], args["hObjectSrc"]))
         known = source and source.class_name != UNSEEN
         name = source.class_name if source and known else "(duplicate of an unknown object)"
         size = source.size if source else None
         self._make(args["hClient"], args["hParent"], args["hObject"], name, size)
 
-    def _free(self, _: Call, args: Fields) -> None:
+    def _free(self, _: Event, args: Fields) -> None:
         self._end(self._find(args["hRoot"], args["hObjectOld"], args["hObjectParent"]))
 
     def _end(self, top: Object) -> None:
@@ -153,13 +165,13 @@ class Tree:
         self._unmap(space, address, 1)
         self._mapped[self._pid, space][address] = mapping
 
-    def _map_dma(self, _: Call, args: Fields) -> None:
+    def _map_dma(self, _: Event, args: Fields) -> None:
         self._map("gpu", args["dmaOffset"], args)
 
-    def _mmap(self, call: Call, args: Fields) -> None:
-        self._unmap("cpu", call.record.ret, args["length"])  # libcuda unmaps by mapping over
+    def _mmap(self, event: Event, args: Fields) -> None:
+        self._unmap("cpu", event.ret, args["length"])  # libcuda unmaps by mapping over
         if "hMemory" in args:
-            self._map("cpu", call.record.ret, args)
+            self._map("cpu", event.ret, args)
 
     def _unmap(self, space: str, address: int, length: int) -> None:
         """Ends the mappings that start in the range."""

@@ -10,6 +10,8 @@ from ckptscope.checkpoint.driver.protocol import COMMAND_SIZE, REPLY, STATES, Ac
 from ckptscope.tracer.capture.records import Kind, Record, Rows
 
 RUNNING = "running"  # the name for calls outside any phase
+# The direct path does these in answer to a message for the shim, and the driver sees no command.
+PARK, PREPARE = "park", "prepare"
 _QUERIES = (Op.GET_STATE, Op.HANDSHAKE)
 
 
@@ -33,6 +35,8 @@ class Phase:
 def _name(op: int, action: int, result: int | None, state: int | None) -> str:
     if op == Op.ACTION:
         return Action(action).name.lower() if action < len(Action) else f"action-{action}"
+    if op == Op.GET_STATE:
+        return PARK if state == STATES.index("locked") else PREPARE
     if op != Op.TOGGLE:
         return f"command-{op}"
     if result != 0:
@@ -61,7 +65,7 @@ def phase_rows(rows: Rows) -> Rows:
     """The few rows that `find_phases` needs, so that a caller can gather them block by block."""
     kind, ret = rows["kind"], rows["ret"]
     wanted = (kind == Kind.READ) & (ret == COMMAND_SIZE)
-    wanted |= ((kind == Kind.WRITE) & (ret == REPLY.size)) | (kind == Kind.PHASE)
+    wanted |= ((kind == Kind.WRITE) & (ret == REPLY.size)) | np.isin(kind, (Kind.PHASE, Kind.STEP))
     if len(rows):  # the last call of each process ends a phase that got no reply
         _, from_end = np.unique(rows["pid"][::-1], return_index=True)
         wanted[len(rows) - 1 - from_end] = True
@@ -73,6 +77,7 @@ def find_phases(rows: Rows, paths: Sequence[str]) -> list[Phase]:
     """Phases in order. A client's own timings are used only where the pipe was not recorded."""
     phases, timed_by_client = [], []
     asked: dict[tuple[int, int], tuple[int, int, int]] = {}
+    queried: dict[tuple[int, int], tuple[int, int, int]] = {}  # phases only if steps follow
     last_ns: dict[int, int] = {}
     fields = ["kind", "pid", "tid", "start_ns", "end_ns", "ret", "path", "request", "head"]
     for kind, pid, tid, start, end, ret, path, request, head in phase_rows(rows)[fields].tolist():
@@ -81,8 +86,10 @@ def find_phases(rows: Rows, paths: Sequence[str]) -> list[Phase]:
         if kind == Kind.PHASE:
             timed_by_client.append(Phase(paths[path], pid, tid, start, end, ret, request))
         elif kind == Kind.READ and ret == COMMAND_SIZE:
-            if first not in _QUERIES:
-                asked[pid, tid] = first, second, end
+            queried.pop((pid, tid), None)
+            (queried if first in _QUERIES else asked)[pid, tid] = first, second, end
+        elif kind == Kind.STEP and (pid, tid) in queried:
+            asked[pid, tid] = queried.pop((pid, tid))
         elif kind == Kind.WRITE and ret == REPLY.size and (pid, tid) in asked:
             op, action, began = asked.pop((pid, tid))
             name = _name(op, action, first, second)

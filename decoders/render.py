@@ -16,6 +16,7 @@ from ckptscope.tracer.capture.records import Flag, Kind
 _ITEMS, _RAW_BYTES = 8, 32  # shown unless verbose
 _BOLD, _DIM, _RED, _YELLOW, _CYAN = 1, 2, 31, 33, 36
 _NIL_UUID = "00000000-0000-0000-0000-000000000000"
+_SIZED = (Kind.COPY, Kind.STEP)  # their result is their length
 _ROUTINE_MARKS = ("assumed_arg", "assumed_params", "unfinished", "unreadable")
 
 
@@ -97,7 +98,9 @@ class Formatter:
             return f"{record.ret} {errno.errorcode.get(record.errno, f'errno {record.errno}')}"
         if record.kind == Kind.MMAP and record.ret >= 0:
             return hex(record.ret)
-        return call.status or str(record.length if record.kind == Kind.COPY else record.ret)
+        return call.status or str(
+            record.length if record.kind in _SIZED and record.ret >= 0 else record.ret
+        )
 
     def _payload(self, data: Payload) -> str:
         type_name = data.type or ""

@@ -57,7 +57,7 @@ def speller(table: Table, struct: str, field: str, type_name: str) -> Spell:
         return partial(flag_names, family)
     if not struct and field in _MMAP_FLAGS:
         return partial(flag_names, _MMAP_FLAGS[field])
-    if not struct and field == "length":
+    if not struct and field in ("length", "moved", "zeros"):
         return str
     if (struct, field) == ("NVOS32_PARAMETERS", "function"):
         functions = table.heap_functions

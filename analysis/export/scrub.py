@@ -6,7 +6,7 @@ Only bytes that are understood are kept, since anything else may be the target's
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ckptscope.decoders.call import Call, Payload
 from ckptscope.decoders.masks import IDENTIFYING, UUID_SIZE, Masks
 from ckptscope.decoders.names import ALLOC, CONTROL, XFER, Space, device_space
 from ckptscope.decoders.values import uuid_text
+from ckptscope.files import CAPTURE, replacing
 from ckptscope.nvheaders import tables
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.meta import Meta
@@ -37,6 +38,15 @@ def _path(path: str) -> str:
     return path if re.fullmatch(r"(pipe:\[[0-9]+\])?", path) else "(removed)"
 
 
+def _without_paths(value: Any) -> Any:
+    """A reason for standing aside may name a folder."""
+    if isinstance(value, dict):
+        return {key: _without_paths(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return "(removed)" if isinstance(value, str) and "/" in value else value
+
+
 def _meta(meta: Meta) -> dict[str, Any]:
     kept = {
         key: _UUID_TEXT.sub(b"(removed)", ascii(value)[1:-1].encode()).decode()
@@ -46,10 +56,7 @@ def _meta(meta: Meta) -> dict[str, Any]:
         if key in _KEPT
     }
     if "cycles" in meta:
-        kept["cycles"] = [
-            cycle | {"fallback": "(removed)"} if "/" in cycle["fallback"] else cycle
-            for cycle in meta["cycles"]
-        ]
+        kept["cycles"] = _without_paths(meta["cycles"])
     if "processes" in meta:  # call sites need libcuda's place and build id
         kept["processes"] = [
             {
@@ -177,10 +184,15 @@ class _Scrubber:
 
 
 def scrub(capture: CaptureFile, output: Path) -> None:
+    with replacing(output, CAPTURE) as file:
+        scrub_into(capture, file)
+
+
+def scrub_into(capture: CaptureFile, file: BinaryIO) -> None:
     scrubber = _Scrubber(capture)
     for call in calls(capture):
         scrubber.record(call)
     meta = _meta(capture.meta) | ({"clean": False} if capture.damage else {})
-    with writer.create(output, meta) as scrubbed:
+    with writer.into(file, meta) as scrubbed:
         for call in calls(capture):
             scrubbed.add(scrubber.record(call))

@@ -8,17 +8,23 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ckptscope import plots, text
-from ckptscope.analysis.breakdown import COPY, DMA_WAIT, MOVING, PARTS, Breakdown
+from ckptscope.analysis.breakdown import ALL_PARTS, MOVING, Breakdown
 from ckptscope.analysis.cycles import Comparison, Cycle
-from ckptscope.analysis.report.summary import MODE_NAMES, PART_NAMES
+from ckptscope.analysis.joint import Joint
+from ckptscope.analysis.report.summary import MODE_NAMES, PART_NAMES, parts_of
+from ckptscope.tracer.capture.records import Rows, Step
 
-_PART_COLOURS = dict(
-    zip(
-        PARTS,
-        (plots.ORANGE, plots.BLUE, plots.SKY, plots.RED, plots.GREEN, plots.GREY),
-        strict=True,
-    )
-)
+PART_COLOURS = {
+    "map": plots.ORANGE,
+    "copy": plots.BLUE,
+    "dma_wait": plots.SKY,
+    "unmap": plots.RED,
+    "ioctls": plots.GREEN,
+    "rest": plots.GREY,
+    "digest": plots.PINK,
+    "transfer": "#6a4fb6",
+    "remap": "#8c613c",
+}
 _SLICES = 300  # of a phase's timeline: about as many as a reader can tell apart
 _RATE_POINTS = 30
 Floats = npt.NDArray[np.float64]
@@ -32,18 +38,23 @@ def _shares(phase: Breakdown, slices: int) -> tuple[Floats, list[Floats]]:
     edges, parts = phase.timeline
     edges = edges - edges[0]
     cuts = np.linspace(0, max(edges[-1], 1), slices + 1)
-    spent = (np.cumsum(np.append(0, np.diff(edges) * (parts == p))) for p in range(len(PARTS)))
+    spent = (np.cumsum(np.append(0, np.diff(edges) * (parts == p))) for p in range(len(ALL_PARTS)))
     return cuts / 1e9, [np.diff(np.interp(cuts, edges, total)) / np.diff(cuts) for total in spent]
 
 
 def _draw_lane(axes: Axes, cycle: Cycle, lane: int, full_s: float) -> None:
     """Phases end to end: the time between them is the client's, not the driver's."""
-    began = 0.0
-    for name, phase in cycle.phases.items():
+    began, width = 0.0, _width(axes)
+    for name in cycle.timed:
+        phase = cycle.phases[name]
         seconds = phase.phase.duration_ns / 1e9
-        cuts, shares = _shares(phase, 1 + int(_SLICES * min(seconds / full_s, 1)))
+        cuts, shares = _shares(
+            phase, 1 + int(_SLICES * width / plots.WIDE * min(seconds / full_s, 1))
+        )
         floor = np.full(len(cuts) - 1, lane + 0.3)
-        for part, share in zip(PARTS, shares, strict=True):
+        for part, share in zip(ALL_PARTS, shares, strict=True):
+            if not share.any():
+                continue
             top = floor - 0.6 * share
             axes.stairs(
                 top,
@@ -51,56 +62,66 @@ def _draw_lane(axes: Axes, cycle: Cycle, lane: int, full_s: float) -> None:
                 baseline=floor,
                 fill=True,
                 lw=0,
-                color=_PART_COLOURS[part],
+                color=PART_COLOURS[part],
                 label=PART_NAMES[part],
             )
             floor = top
         if name in MOVING:
-            axes.plot([began] * 2, [lane - 0.48, lane + 0.3], color=plots.INK, lw=0.8)
-            if seconds > full_s * 0.16:
+            axes.plot(
+                [began] * 2,
+                [lane - (0.48 if width == plots.WIDE else 0.3), lane + 0.3],
+                color=plots.INK,
+                lw=0.8,
+            )
+            if width == plots.WIDE and seconds > full_s * 0.16:
                 label = f" {name} {text.duration(phase.phase.duration_ns)}"
                 axes.text(began, lane - 0.35, label, fontsize=8, color=plots.INK)
         began += seconds
-    axes.text(
-        began, lane, f"  {text.duration(began * 1e9)}", va="center", fontsize=9, color=plots.INK
-    )
+    total = text.duration(cycle.moving_ns)
+    if width == plots.WIDE:
+        axes.text(began, lane, f"  {total}", va="center", fontsize=9, color=plots.INK)
+    else:
+        axes.text(0, lane - 0.36, f"{MODE_NAMES[cycle.mode]}: {total}", fontsize=9, color=plots.INK)
+
+
+def _width(axes: Axes) -> float:
+    return float(axes.figure.bbox.width / axes.figure.dpi)
 
 
 def _length_s(cycle: Cycle) -> float:
-    return max(sum(phase.phase.duration_ns for phase in cycle.phases.values()), 1) / 1e9
+    return max(cycle.moving_ns, 1) / 1e9
 
 
 def _draw_lanes(axes: Axes, cycles: Sequence[Cycle], title: str = "") -> None:
-    full_s = max(map(_length_s, cycles))
+    full_s, wide = max(map(_length_s, cycles)), _width(axes) == plots.WIDE
     for lane, cycle in enumerate(cycles):
         _draw_lane(axes, cycle, lane, full_s)
-    axes.set_yticks(range(len(cycles)), [MODE_NAMES[cycle.mode] for cycle in cycles])
-    axes.set(xlim=(0, full_s * 1.09), ylim=(len(cycles) - 0.55, -0.6))
-    plots.tidy(axes, "time in phases (s)", title=title)
+    labels = [f"{MODE_NAMES[cycle.mode]}\n(cycle {cycle.number})" for cycle in cycles if wide]
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlim=(0, full_s * (1.09 if wide else 1)), ylim=(len(cycles) - 0.55, -0.65))
+    plots.tidy(axes, f"time in {' and '.join(cycles[0].timed)} (s)", title=title)
 
 
 def _largest_part(cycle: Cycle) -> str:
-    totals = {part: sum(p.parts_ns[part] for p in cycle.phases.values()) for part in PARTS}
-    part = max(totals, key=lambda name: totals[name])
-    return f"{PART_NAMES[part]} ({totals[part] / 1e9 / _length_s(cycle):.0%})"
+    part, ns = max(parts_of(cycle).items(), key=lambda item: item[1])
+    return f"{PART_NAMES[part]} ({ns / 1e9 / _length_s(cycle):.0%})"
 
 
 def _finding(first: Cycle, last: Cycle) -> str:
     if first.mode == last.mode:
         return f"The largest part is {_largest_part(first)}"
     before, after = (
-        f"{text.duration(_length_s(cycle) * 1e9)} ({MODE_NAMES[cycle.mode]})"
-        for cycle in (first, last)
+        f"{text.duration(cycle.moving_ns)} ({MODE_NAMES[cycle.mode]})" for cycle in (first, last)
     )
     return f"From {before} to {after}; the largest part left is {_largest_part(last)}"
 
 
-def timeline(cycles: Sequence[Cycle]) -> Figure:
+def timeline(cycles: Sequence[Cycle], width: float = plots.WIDE) -> Figure:
+    """Draw each cycle's checkpoint and restore as a lane, coloured by where the time went."""
     short = [cycle for cycle in cycles if _length_s(cycle) < max(map(_length_s, cycles)) / 3]
     groups = [group for group in (cycles, short) if group]
-    made = plots.figure(
-        _finding(cycles[0], cycles[-1]), 0.7 + sum(0.6 + 0.62 * len(g) for g in groups)
-    )
+    height = (0.7 if width == plots.WIDE else 1.1) + sum(0.6 + 0.62 * len(g) for g in groups)
+    made = plots.figure(_finding(cycles[0], cycles[-1]), height, width)
     panels = made.subplots(len(groups), squeeze=False, height_ratios=[len(g) for g in groups])[:, 0]
     for axes, group in zip(panels, groups, strict=True):
         _draw_lanes(axes, group, "the short ones, enlarged" if group is short else "")
@@ -108,25 +129,40 @@ def timeline(cycles: Sequence[Cycle]) -> Figure:
     return made
 
 
+def _flow(phase: Breakdown) -> tuple[Rows, Floats]:
+    """Return the rows of the path that moved most, in order of their ends, and their bytes."""
+    direct = phase.direct.moved > phase.copied_bytes
+    rows = phase.steps[phase.steps["request"] == Step.TRANSFER] if direct else phase.copies
+    rows = rows[np.argsort(rows["end_ns"], kind="stable")]
+    return rows, rows["offset" if direct else "length"].astype(np.float64)
+
+
 def copy_rate(phase: Breakdown) -> float:
-    """Bytes a second while the copies flow, waits for DMA included."""
-    flowing_ns = phase.parts_ns[PARTS[COPY]] + phase.parts_ns[PARTS[DMA_WAIT]]
-    return phase.copied_bytes * 1e9 / max(flowing_ns, 1)
+    """Return bytes a second while data flows, waits for DMA included. A job's ranks add up."""
+    if isinstance(phase, Joint):  # its parts follow only the rank that it waits for
+        rows, lengths = _flow(phase)
+        flowing_ns = int(rows["end_ns"].max(initial=0)) - int(rows["start_ns"].min(initial=1 << 62))
+        return float(lengths.sum()) * 1e9 / max(flowing_ns, 1)
+    flowing_ns = sum(phase.parts_ns.get(part, 0) for part in ("copy", "dma_wait", "transfer"))
+    return (phase.copied_bytes + phase.direct.moved) * 1e9 / max(flowing_ns, 1)
 
 
 def _rate_over_time(phase: Breakdown) -> tuple[Floats, Floats]:
-    copies = phase.copies
-    times = (
-        np.append(copies["start_ns"][0], copies["end_ns"]).astype(np.int64) - phase.phase.start_ns
-    )
+    copies, lengths = _flow(phase)
+    times = np.append(copies["start_ns"].min(), copies["end_ns"]).astype(np.int64)
+    times -= phase.phase.start_ns
     cuts = np.linspace(times[0], max(times[-1], times[0] + 1), min(_RATE_POINTS, len(copies)) + 1)
-    moved = np.interp(cuts, times, np.append(0, np.cumsum(copies["length"], dtype=np.float64)))
+    moved = np.interp(cuts, times, np.append(0, np.cumsum(lengths)))
     return cuts / 1e9, np.diff(moved) / np.diff(cuts) * 1e9 / text.GIB
 
 
-def rates(found: Comparison) -> Figure | None:
+def rates(found: Comparison, width: float = plots.WIDE) -> Figure | None:
     cycles = [mode.typical for mode in found.modes.values()]
-    cycles = [cycle for cycle in cycles if all(cycle.phases[name].copied_bytes for name in MOVING)]
+    cycles = [
+        cycle
+        for cycle in cycles
+        if all(name in cycle.phases and _flow(cycle.phases[name])[1].any() for name in MOVING)
+    ]
     if not cycles:
         return None
     out, back = (copy_rate(cycles[-1].phases[name]) for name in MOVING)
@@ -135,8 +171,9 @@ def rates(found: Comparison) -> Figure | None:
     pinned_out, pinned_in = (found.ceiling("pinned", name) for name in MOVING)
     if pinned_out and pinned_in:
         title += f", {out / pinned_out:.0%} and {back / pinned_in:.0%} of the link"
-    made = plots.figure(title, 3.8)
-    panels = made.subplots(1, 2, sharey=True)
+    wide = width == plots.WIDE
+    made = plots.figure(title, 3.6 if wide else 6, width)
+    panels = made.subplots(*((1, 2) if wide else (2, 1)), sharey=True)
     for axes, name in zip(panels, MOVING, strict=True):
         for cycle in cycles:
             cuts, values = _rate_over_time(cycle.phases[name])

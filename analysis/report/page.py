@@ -1,24 +1,31 @@
 """One self-contained HTML page. It has no script, and loads nothing."""
 
 import base64
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 
 from ckptscope import plots, text
-from ckptscope.analysis.breakdown import MOVING, Breakdown
-from ckptscope.analysis.cycles import Comparison
-from ckptscope.analysis.histograms import histogram
-from ckptscope.analysis.report import cycle_plots, summary
-from ckptscope.files import replacing
+from ckptscope.analysis.breakdown import ALL_PARTS, MOVING, Breakdown
+from ckptscope.analysis.cycles import Comparison, Cycle
+from ckptscope.analysis.explain.explanation import Explanation, cycles_text, explanations
+from ckptscope.analysis.histograms import Bar, bars
+from ckptscope.analysis.report import cycle_plots, side_by_side, summary
+from ckptscope.analysis.report.slowest import SlowCall, slowest_calls
+from ckptscope.files import PAGE, replacing
 from ckptscope.nvheaders import tables
 
+_MOST_EXPLAINED = 3  # of the cycles that stand out
 _FACTS = {
     "gpu": "GPU",
-    "driver": "Driver",
+    "driver": "Kernel driver",
+    "libcuda": "libcuda",
     "link": "Link",
     "cpu": "CPU",
     "cores": "Cores",
@@ -32,14 +39,34 @@ _FACTS = {
 
 class Chart(NamedTuple):
     title: str
-    source: str
+    wide: str
+    narrow: str
 
 
-def _chart(made: Figure | None) -> Chart | None:
-    if made is None:
+def _chart(draw: Callable[[float], Figure | None]) -> Chart | None:
+    def source(made: Figure) -> str:
+        return f"data:image/svg+xml;base64,{base64.b64encode(plots.for_page(made)).decode()}"
+
+    wide, narrow = draw(plots.WIDE), draw(plots.NARROW)
+    return Chart(wide.get_suptitle(), source(wide), source(narrow)) if wide and narrow else None
+
+
+def _stacks(cycles: Sequence[tuple[str, Cycle]]) -> dict[str, Any] | None:
+    """Return labelled cycles as bars of their parts, all to one scale."""
+    if not cycles:
         return None
-    encoded = base64.b64encode(plots.render(made, "svg")).decode()
-    return Chart(made.get_suptitle(), f"data:image/svg+xml;base64,{encoded}")
+    longest = max(1, *(cycle.moving_ns for _, cycle in cycles))
+    parts = [summary.parts_of(cycle) for _, cycle in cycles]
+    shown = [part for part in ALL_PARTS if any(each[part] for each in parts)]
+    lanes = [
+        {
+            "label": label,
+            "time": text.duration(cycle.moving_ns),
+            "parts": [(part, text.duration(ns[part]), 100 * ns[part] / longest) for part in shown],
+        }
+        for (label, cycle), ns in zip(cycles, parts, strict=True)
+    ]
+    return {"key": shown, "lanes": lanes}
 
 
 def _staging_row(out: Breakdown, back: Breakdown) -> list[str]:
@@ -73,60 +100,145 @@ def _staging_table(found: Comparison) -> summary.Table:
     rows = [
         [summary.MODE_NAMES[name], *_staging_row(*(mode.typical.phases[p] for p in MOVING))]
         for name, mode in found.modes.items()
+        if mode.typical.phases.keys() >= set(MOVING)
+        and not mode.typical.phases["restore"].direct.total
     ]
     return summary.Table(header, rows)
 
 
-def _ioctls(found: Comparison) -> list[dict[str, Any]]:
-    """For each phase, the mean over the times that it ran."""
-    sections = []
-    for phase, bars in histogram(found.capture).groupby("phase", sort=False, observed=True):
-        runs = max(1, sum(phase in cycle.phases for cycle in found.cycles))
-        longest = max(int(bars["total_ns"].max()), 1)
-        rows = [
-            {
-                "name": text.printable(bar["name"]),
-                "count": f"{bar['count'] / runs:.10g}"
-                if bar["count"] % runs == 0
-                else f"{bar['count'] / runs:.1f}",
-                "time": text.duration(bar["total_ns"] / runs),
-                "percent": round(100 * bar["total_ns"] / longest, 1),
-            }
-            for bar in bars.sort_values("total_ns", ascending=False).to_dict("records")
+def _slowest_sentence(slowest: Sequence[SlowCall]) -> list[str]:
+    return [
+        f"The slowest single call is {call.name}: {text.duration(call.duration_ns)} in the "
+        f"{call.phase} of cycle {call.cycle}."
+        for call in slowest[:1]
+    ]
+
+
+def _slowest_table(slowest: Sequence[SlowCall]) -> summary.Table:
+    rows = [
+        [
+            call.name,
+            call.phase,
+            f"{call.cycle} ({summary.MODE_NAMES[call.mode]})",
+            str(call.pid or "unknown"),
+            text.duration(call.duration_ns),
         ]
-        count, time = (
-            round(bars["count"].sum() / runs),
-            text.duration(bars["total_ns"].sum() / runs),
+        for call in slowest
+    ]
+    return summary.Table(["call", "phase", "cycle", "pid", "time"], rows, 3)
+
+
+def _ioctls(found: Comparison) -> list[dict[str, Any]]:
+    """For each phase, the mean over the cycles that had it."""
+    by_phase: dict[str, list[Bar]] = {}
+    for bar in bars(found.capture, chosen=found.chosen):
+        by_phase.setdefault(bar.phase, []).append(bar)
+    sections = []
+    for phase, group in by_phase.items():
+        runs = max(1, sum(phase in cycle.phases for cycle in found.cycles))
+        total_ns = sum(bar.total_ns for bar in group)
+        rows = [
+            [
+                bar.name,
+                f"{bar.calls / runs:.1f}".removesuffix(".0"),
+                text.duration(bar.total_ns / runs),
+                f"{bar.total_ns / max(total_ns, 1):.0%}",
+            ]
+            for bar in group
+        ]
+        header = ["ioctl", "calls", "total", "share"]
+        sections.append(
+            {
+                "phase": phase,
+                "runs": runs,
+                "count": round(sum(bar.calls for bar in group) / runs),
+                "time": text.duration(total_ns / runs),
+                "first": summary.Table(header, rows[:8]),
+                "more": summary.Table(header, rows[8:]),
+            }
         )
-        sections.append({"phase": phase, "runs": runs, "count": count, "time": time, "rows": rows})
     return sections
 
 
-def _section(found: Comparison) -> dict[str, Any]:
-    cycles, meta = summary.shown_cycles(found), dict(found.meta)
-    driver = found.meta.get("driver")
+def _worth_explaining(found: Comparison, every: list[Explanation]) -> list[Explanation]:
+    """Return the cycles that stand out most, and then each mode's median cycle."""
+    apart = [one for one in every if one.siblings and one.stands_out]
+    apart = sorted(apart, key=lambda one: -one.stands_out[0].lost_ns)[:_MOST_EXPLAINED]
+    medians = {cycle.number for cycle in summary.shown_cycles(found)} - {e.cycle for e in apart}
+    return apart + [one for one in every if one.cycle in medians and one.causes]
+
+
+def _section(found: Comparison, file_name: str) -> dict[str, Any]:
+    cycles, meta, explained = summary.shown_cycles(found), dict(found.meta), explanations(found)
+    driver, slowest = found.meta.get("driver"), slowest_calls(found)
     return {
-        "subject": text.printable(summary.subject(found.meta)),
-        "machine": text.printable(summary.machine(found.meta)),
+        "file": file_name,
+        "subject": summary.subject(found.meta),
+        "machine": summary.machine(found.meta),
+        "selection": str(found.chosen.selection),
+        "alarm": summary.alarm(found),
+        "warnings": [each for each in summary.warnings(found) if each != summary.alarm(found)],
         "headline": summary.headline(found),
+        "findings": summary.findings(found, explained) + _slowest_sentence(slowest),
+        "stacks": _stacks([(summary.MODE_NAMES[cycle.mode], cycle) for cycle in cycles]),
         "modes": summary.modes_table(found),
-        "timeline": _chart(cycle_plots.timeline(cycles) if cycles else None),
+        "has_link": "ceilings" in found.meta,
+        "ranks": summary.ranks_table(found),
+        "explained": _worth_explaining(found, explained),
+        "cycles": summary.cycles_table(found, explained),
+        "timeline": _chart(partial(cycle_plots.timeline, cycles)) if cycles else None,
         "phases": summary.phases_table(found),
-        "rates": _chart(cycle_plots.rates(found)),
+        "slowest": _slowest_table(slowest),
+        "rates": _chart(partial(cycle_plots.rates, found)),
         "staging": _staging_table(found),
+        "direct": summary.direct_table(found),
         "remarks": summary.remarks(found),
         "ioctls": _ioctls(found),
         "table_notice": tables.notice(driver, tables.select(driver)),
         "facts": {label: meta.get(key, "unknown") for key, label in _FACTS.items()},
-        "warnings": found.warnings,
     }
+
+
+def _comparison(captures: Sequence[Comparison]) -> dict[str, Any] | None:
+    if not (entries := side_by_side.entries(captures)):
+        return None
+    return {
+        "headline": side_by_side.headline(entries),
+        "findings": side_by_side.findings(entries),
+        "stacks": _stacks([(entry.label, entry.cycle) for entry in entries]),
+        "table": side_by_side.table(entries),
+    }
+
+
+def _shown(value: object) -> object:
+    """Spell out control characters, which could reorder or hide the text around them."""
+    return text.printable(value) if type(value) is str else value
+
+
+def _breakable(name: str) -> Markup:
+    """Let a long name break between its words, which may end in `_` or be in camel case."""
+    words = re.split(r"(?<=_)|(?<=[a-z]{2})(?=[A-Z][a-z])", text.printable(name))
+    return Markup("<wbr>").join(map(escape, words))
 
 
 def write(captures: Sequence[Comparison], path: Path, banner: str | None = None) -> None:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    page = template.render(sections=[_section(found) for found in captures], banner=banner)
-    with replacing(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
+    environment.filters |= {"breakable": _breakable, "duration": text.duration}
+    environment.filters["cycles"] = cycles_text
+    page = environment.get_template("page.html").render(
+        sections=list(map(_section, captures, side_by_side.file_names(captures))),
+        comparison=_comparison(captures),
+        banner=banner,
+        mode_names=summary.MODE_NAMES,
+        part_names=summary.PART_NAMES,
+        part_colours=cycle_plots.PART_COLOURS,
+    )
+    with replacing(path, PAGE) as file:
+        file.write(page.lstrip().encode(errors="backslashreplace"))

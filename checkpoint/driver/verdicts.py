@@ -58,7 +58,7 @@ def path_for(build: str) -> str:
     return os.path.join(state_folder("verdicts"), f"{build}.json")
 
 
-def remember(build: str, speaks: bool, driver: str | None) -> str:
+def remember(build: str, speaks: bool, driver: str | None, libcuda: str | None = None) -> str:
     """Returns the file that now holds the verdict."""
     from pathlib import Path
 
@@ -73,7 +73,8 @@ def remember(build: str, speaks: bool, driver: str | None) -> str:
             "Set XDG_STATE_HOME to a folder that you may write in."
         ) from None
     with replacing(path) as file:
-        file.write(json.dumps({"version": _VERSION, "speaks": speaks, "driver": driver}).encode())
+        verdict = {"version": _VERSION, "speaks": speaks, "driver": driver, "libcuda": libcuda}
+        file.write(json.dumps(verdict).encode())
     return str(path)
 
 

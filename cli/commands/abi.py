@@ -22,6 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     show.add_argument("struct", metavar="STRUCT", help="as the headers spell it")
     compare.add_argument("a", metavar="A", help="the older version")
     compare.add_argument("b", metavar="B", help="the newer version")
+    compare.add_argument(
+        "--capture", type=Path, metavar="CAPTURE", help="only what the calls in this capture use"
+    )
     for action in with_checkout:
         action.add_argument("dir", metavar="DIR", help="a checkout of the headers")
 
@@ -33,7 +36,13 @@ def run(args: argparse.Namespace) -> None:
 def _table(version: str) -> tables.Table:
     if not tables.VERSION.fullmatch(version):
         raise UsageError(f"{version!r} is not a driver version. `ckptscope abi list` has some.")
-    return tables.load(version)
+    branch = version.partition(".")[0]
+    if not any(known.partition(".")[0] == branch for known in tables.available()):
+        return tables.load(version)  # refuses: another branch's table would mislead
+    table = tables.select(version)
+    if notice := tables.notice(version, table):
+        note(notice)
+    return table
 
 
 def _list(args: argparse.Namespace) -> None:
@@ -87,13 +96,21 @@ def _cell(change: diff.Change, value: int | str | None) -> str:
 def _diff(args: argparse.Namespace) -> None:
     """Say what was added, removed, resized or moved between two versions.
 
-    Example: ckptscope abi diff 580.142 590.48.01
+    A version without a table gets the nearest of its branch, with a notice.
+
+    Example: ckptscope abi diff 580.178.04 590.48.01 --capture cycle.ckpt
     """
-    changes = list(diff.changes(_table(args.a), _table(args.b)))
+    old, new = _table(args.a), _table(args.b)
+    changes = list(diff.changes(old, new))
+    if args.capture:
+        from ckptscope.analysis.usage import used_changes  # NumPy is slow to load
+
+        changes = used_changes(args.capture, changes, old, new)
     if args.json:
         print_json([change._asdict() for change in changes])
     elif not changes:
-        note(f"{args.a} and {args.b} do not differ.")
+        where = f" in what {args.capture} uses" if args.capture else ""
+        note(f"The tables of {old.version} and {new.version} do not differ{where}.")
     else:
         for change in changes:
             values = f"{_cell(change, change.old)} -> {_cell(change, change.new)}"

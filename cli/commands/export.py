@@ -12,6 +12,7 @@ from pathlib import Path
 from ckptscope.analysis.export.formats import FORMATS, export
 from ckptscope.cli._notices import reading
 from ckptscope.cli._output import note
+from ckptscope.cli._selection import add_selection, selection
 from ckptscope.errors import UsageError
 
 
@@ -26,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="remove command lines, paths, GPU identifiers and bytes that are not understood",
     )
+    add_selection(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,5 +35,5 @@ def run(args: argparse.Namespace) -> None:
     if chosen not in FORMATS:
         raise UsageError(f"choose a --format: {', '.join(FORMATS)}")
     with reading(args.capture) as capture:
-        export(capture, args.output, chosen, args.scrub)
+        export(capture, args.output, chosen, args.scrub, selection(args))
     note(f"Wrote {args.output}.")

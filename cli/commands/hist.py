@@ -10,8 +10,11 @@ from pathlib import Path
 
 from ckptscope import text
 from ckptscope.analysis.histograms import COLUMNS, bars
+from ckptscope.analysis.outline import Outline
+from ckptscope.analysis.selection import Chosen
 from ckptscope.cli._notices import reading
 from ckptscope.cli._output import note, print_json, print_table
+from ckptscope.cli._selection import add_selection, selection
 from ckptscope.decoders.names import GROUPINGS
 
 
@@ -24,12 +27,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="escape: every ioctl, UVM's too; control or class: only those calls; "
         "name (the default): the control, the class, or else the escape",
     )
+    add_selection(parser)
     parser.add_argument("--json", action="store_true", help="print an array of objects")
 
 
 def run(args: argparse.Namespace) -> None:
     with reading(args.capture) as capture:
-        found = bars(capture, args.by)
+        found = bars(capture, args.by, Chosen(Outline(capture), selection(args)))
     if args.json:
         print_json([dict(zip(COLUMNS, bar, strict=True)) for bar in found])
         return

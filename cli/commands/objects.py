@@ -1,13 +1,13 @@
 """Print the driver's tree of clients, devices, channels and memory.
 
-By default, the objects that were alive when the capture ended. Times are seconds since the first
-call. `restore:2` is the second restore, and `running` is the time before the first phase.
+By default, the objects that were alive when the capture ended; with --cycle, --mode or --phase, as
+the last selected phase left them. Here a bare --phase means the first of that name, and `running`
+is the time before the first phase. Times are seconds since the first call.
 
 Example: ckptscope objects cycle.ckpt --phase checkpoint --changes
 """
 
 import argparse
-import re
 from pathlib import Path
 
 from ckptscope import text
@@ -16,28 +16,18 @@ from ckptscope.analysis.objects import END, Change, History, depth_first
 from ckptscope.cli._arguments import add_json
 from ckptscope.cli._notices import reading
 from ckptscope.cli._output import note, print_json, print_table
+from ckptscope.cli._selection import add_selection, selection
 from ckptscope.decoders.objects import Moment, Object
-from ckptscope.decoders.phases import RUNNING
 from ckptscope.errors import UsageError
 
 _MAX_INDENT = 16
 
 
-def _phase(spelled: str) -> tuple[str, int]:
-    if not (found := re.fullmatch(r"([^:]+)(?::([0-9]{1,9}))?", spelled.lower())):
-        raise argparse.ArgumentTypeError(f"{spelled!r} is not a phase such as lock or restore:2")
-    return found[1], int(found[2] or 1)
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("capture", type=Path, metavar="CAPTURE", help="the capture to read")
-    parser.add_argument(
-        "--phase", type=_phase, metavar="NAME[:N]", help="the tree as that phase left it"
-    )
     parser.add_argument("--all", action="store_true", help="every object that there ever was")
-    parser.add_argument(
-        "--changes", action="store_true", help="what was made and freed, in order; see --phase"
-    )
+    parser.add_argument("--changes", action="store_true", help="what was made and freed, in order")
+    add_selection(parser)
     add_json(parser)
 
 
@@ -73,33 +63,31 @@ def _print_changes(history: History, changes: list[Change], origin_ns: int) -> N
     print_table(("when", "change", "class", "handle", "size", "where"), rows, left=6)
 
 
-def _print_tree(history: History, objects: list[Object], at_ns: int | None, origin_ns: int) -> None:
+def _print_tree(
+    history: History, objects: list[Object], at: dict[int, int], origin_ns: int
+) -> None:
     rows = []
     for depth, one in depth_first(objects):
         owner = f" (pid {one.pid})" if one.pid and not depth else ""
-        handle, size, places = _cells(history, one, at_ns)
+        handle, size, places = _cells(history, one, at.get(one.pid))
         lifetime = _when(one.made, origin_ns), _when(one.freed, origin_ns)
         name = "  " * min(depth, _MAX_INDENT) + one.class_name + owner
         rows.append((name, handle, size, *lifetime, places))
     print_table(("class", "handle", "size", "made", "freed", "where"), rows, left=6)
 
 
-def _changes(history: History, phase: tuple[str, int] | None) -> list[Change]:
-    if phase == (RUNNING, 1):
-        end_ns = history.end_of(*phase)
-        return [change for change in history.changes() if change.moment.ns <= end_ns]
-    return history.changes(history.find_phase(*phase) if phase else None)
-
-
 def run(args: argparse.Namespace) -> None:
-    if args.all and (args.phase or args.changes):
-        raise UsageError("--all shows the whole capture as a tree: leave out --phase and --changes")
+    if args.all and (args.phase or args.cycle or args.mode or args.changes):
+        raise UsageError(
+            "--all shows the whole capture as a tree: of the other flags, it takes only --pid"
+        )
+    wanted = selection(args)
     with reading(args.capture) as capture:
         history, origin_ns = History(capture), first_start_ns(capture)
     if history.undecoded:
         note(f"{history.undecoded} calls could not be decoded, so the tree may be incomplete.")
     if args.changes:
-        changes = _changes(history, args.phase)
+        changes = history.selected_changes(wanted)
         if args.json:
             print_json([{"change": c.change, **history.as_json(c.object)} for c in changes])
         elif changes:
@@ -107,11 +95,10 @@ def run(args: argparse.Namespace) -> None:
         else:
             note("No object was made or freed then.")
         return
-    at_ns = None if args.all else history.end_of(*args.phase) if args.phase else END
-    objects = [one for one in history.objects if at_ns is None or one.alive_at(at_ns)]
+    objects, at = (history.every(wanted), {}) if args.all else history.alive(wanted)
     if args.json:
         print_json([history.as_json(one) for one in objects])
     elif objects:
-        _print_tree(history, objects, at_ns, origin_ns)
+        _print_tree(history, objects, at, origin_ns)
     else:
         note(f"No object was alive then. The capture has {len(history.objects)}: see --all.")

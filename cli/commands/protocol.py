@@ -7,6 +7,7 @@ Example: ckptscope protocol check
 """
 
 import tempfile
+import textwrap
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -27,7 +28,12 @@ _TITLES = {
     "staging": "Staging buffer",
     "copies": "Copy pattern",
 }
-_NEEDS = {"imports": "Imports", "checkpoint_api": "Checkpoint API", "stubs": "Entry stubs"}
+_NEEDS = {
+    "imports": "Imports",
+    "checkpoint_api": "Checkpoint API",
+    "stubs": "Entry stubs",
+    "driver_api": "Driver API",
+}
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -149,8 +155,13 @@ def _inspect(args: Namespace) -> None:
     for key, need in found.needs.items():
         count = f"{list(need.items.values()).count(True)} of {len(need.items)}"
         print(f"\n{_NEEDS[key]}, for {need.feature}: {words[need.present]} ({count})")
-        for name, present in need.items.items():
-            print(f"  {words[present]}  {name}")
+        for state, word in words.items():
+            if names := ", ".join(name for name, there in need.items.items() if there is state):
+                print(
+                    textwrap.fill(
+                        names, 96, initial_indent=f"  {word}: ", subsequent_indent=" " * 4
+                    )
+                )
     print("\nUnknown, since a file cannot tell:", *found.unknown.values(), sep="\n  ")
     way = "the pipe" if found.known_branch else "the checkpoint API"
     print(f"\nckptscope will drive it through {way}. Once it is installed, run `protocol check`.")

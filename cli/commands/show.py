@@ -14,10 +14,11 @@ import re
 import sys
 from pathlib import Path
 
-from ckptscope.analysis.calls import FAILED, Filter, calls, first_start_ns
+from ckptscope.analysis.calls import FAILED, Filter, first_start_ns, selected_calls
 from ckptscope.cli._calls import Presenter, wants_colour
 from ckptscope.cli._notices import reading
 from ckptscope.cli._output import note, until_unread
+from ckptscope.cli._selection import add_selection, selection, words
 from ckptscope.errors import UsageError
 from ckptscope.nvheaders import tables
 
@@ -31,18 +32,13 @@ def _duration(text: str) -> int:
     return min(round(float(found[1]) * _UNITS[found[2]]), 1 << 62)
 
 
-def _list(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",")]
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("capture", type=Path, metavar="CAPTURE", help="the capture to read")
     for flag, about in {
-        "--phase": "lock, checkpoint, restore, unlock or running",
         "--name": "a control, class, escape, UVM command or call such as mmap; * matches anything",
         "--status": f"a status such as NV_ERR_NO_MEMORY, or `{FAILED}` for any failure",
     }.items():
-        parser.add_argument(flag, type=_list, action="extend", default=[], help=about)
+        parser.add_argument(flag, type=words, action="extend", default=[], help=about)
     parser.add_argument(
         "--min-duration", type=_duration, default=0, metavar="TIME", help="such as 50us or 1ms"
     )
@@ -55,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--disassemble", action="store_true", help="the instructions around each call site"
     )
+    add_selection(parser)
     parser.add_argument("--json", action="store_true", help="print one object a line")
 
 
@@ -71,14 +68,16 @@ def _statuses(asked: list[str], table: tables.Table) -> list[str]:
 def run(args: argparse.Namespace) -> None:
     with reading(args.capture) as capture, until_unread():
         table = tables.select(capture.meta.get("driver"))
-        phases, statuses = [name.lower() for name in args.phase], _statuses(args.status, table)
-        wanted = Filter(phases, args.name, statuses, args.min_duration, args.undecoded)
+        wanted = Filter(
+            (), args.name, _statuses(args.status, table), args.min_duration, args.undecoded
+        )
+        found = selected_calls(capture, wanted, selection(args))
         processes, colour = capture.meta.get("processes", []), wants_colour(sys.stdout)
         presenter = Presenter(table, processes, colour, args.verbose, args.disassemble)
         presenter.formatter.start_at(first_start_ns(capture))
         encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
         first = True
-        for call in calls(capture, wanted):
+        for call in found:
             print(
                 encode(presenter.as_json(call)) if args.json else presenter.text(call), flush=first
             )

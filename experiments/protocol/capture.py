@@ -156,4 +156,5 @@ class Verdict:
 def judge(found: Findings, progress: Narrator) -> Verdict:
     cycle = fast_cycle(progress) if findings.speaks_our_protocol(found) else None
     use_pipe, build = bool(cycle and cycle.verified), found["build_id"]
-    return Verdict(use_pipe, cycle, build and verdicts.remember(build, use_pipe, found["driver"]))
+    versions = found["driver"], found.get("libcuda")
+    return Verdict(use_pipe, cycle, build and verdicts.remember(build, use_pipe, *versions))

@@ -13,11 +13,68 @@ CHECKPOINT_API = tuple(
     f"cuCheckpointProcess{verb}"
     for verb in ("GetState", "GetRestoreThreadId", "Lock", "Checkpoint", "Restore", "Unlock")
 )
-# What the direct path replaces in libcuda's table. A test holds this to the shim's own list.
-STUBS = (
-    *("cuMemAlloc_v2", "cuMemFree_v2", "cuMemCreate", "cuMemRelease", "cuMemMap", "cuMemUnmap"),
+# What the direct path replaces in libcuda's table, and what else it calls. A test holds these to
+# shims/direct/cuda.h.
+STUBS = [
+    "cuMemAlloc_v2",
+    "cuMemFree_v2",
+    "cuMemFreeAsync",
+    "cuMemFreeAsync_ptsz",
+    "cuMemCreate",
+    "cuMemRelease",
+    "cuMemMap",
+    "cuMemUnmap",
+    "cuMemRetainAllocationHandle",
+    "cuMemGetAllocationPropertiesFromHandle",
+    "cuMemExportToShareableHandle",
+    "cuMemGetHandleForAddressRange",
+    "cuMulticastBindMem",
+    "cuMulticastBindAddr",
+    "cuPointerSetAttribute",
+    "cuIpcGetMemHandle",
+    "cuCtxEnablePeerAccess",
+    "cuCtxDestroy",
+    "cuCtxDestroy_v2",
+    "cuCtxDetach",
+    "cuDevicePrimaryCtxRelease",
+    "cuDevicePrimaryCtxRelease_v2",
+    "cuDevicePrimaryCtxReset",
+    "cuDevicePrimaryCtxReset_v2",
+]
+CALLED = [
+    "cuCtxGetCurrent",
+    "cuCtxSetCurrent",
+    "cuCtxGetDevice",
+    "cuCtxSynchronize",
+    "cuDeviceGetCount",
+    "cuDeviceGetUuid",
+    "cuDevicePrimaryCtxGetState",
+    "cuDevicePrimaryCtxRetain",
+    "cuEventCreate",
+    "cuEventDestroy_v2",
+    "cuEventQuery",
+    "cuEventRecord",
+    "cuLaunchKernel",
+    "cuMemAddressFree",
+    "cuMemAddressReserve",
+    "cuMemcpyDtoDAsync_v2",
+    "cuMemcpyDtoHAsync_v2",
+    "cuMemcpyHtoDAsync_v2",
+    "cuMemGetAccess",
+    "cuMemGetAllocationGranularity",
+    "cuMemHostGetDevicePointer_v2",
+    "cuMemHostRegister_v2",
+    "cuMemHostUnregister",
     "cuMemSetAccess",
-)
+    "cuMemsetD32Async",
+    "cuModuleGetFunction",
+    "cuModuleLoadData",
+    "cuModuleUnload",
+    "cuStreamCreate",
+    "cuStreamDestroy_v2",
+    "cuStreamSynchronize",
+    "cuThreadExchangeStreamCaptureMode",
+]
 UNKNOWN = {
     "pipe_protocol": "Whether it speaks the pipe protocol that ckptscope does",
     "staging_buffer": "Whether it maps and fills its staging buffer as the accelerator expects",
@@ -76,6 +133,9 @@ def inspect(path: Path) -> Inspection:
                 "the api backend", {name: name in library.exports for name in CHECKPOINT_API}
             ),
             "stubs": Need.of("the direct path", {name: _stub(library, name) for name in STUBS}),
+            "driver_api": Need.of(
+                "the direct path", {name: name in library.exports for name in CALLED}
+            ),
         }
     inside, named = host.version_inside(str(path)), host.version_in_name(str(path))
     version = inside or named

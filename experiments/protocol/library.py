@@ -32,17 +32,20 @@ class Library:
         self._file = file
         self._elf: Any = ELFFile(file)
         self.machine: str = self._elf["e_machine"]
-        self._loads = list(self._elf.iter_segments("PT_LOAD"))
-        self._dynamic: Any = next(self._elf.iter_segments("PT_DYNAMIC"))
-        self._tags = {tag["d_tag"]: tag for tag in self._dynamic.iter_tags()}
+        self._loads = self._segments("PT_LOAD")
+        dynamic = next(iter(self._segments("PT_DYNAMIC")))
+        self._tags = {tag["d_tag"]: tag for tag in dynamic.iter_tags()}
         self.soname: str = self._tags["DT_SONAME"].soname if "DT_SONAME" in self._tags else ""
         self.build_id = ModuleFile(file).build_id() or None
-        self._symbols = list(self._dynamic.iter_symbols())
+        self._symbols = list(dynamic.iter_symbols())
         self.exports: dict[str, int] = {
             symbol.name: symbol["st_value"]
             for symbol in self._symbols
             if symbol["st_shndx"] != "SHN_UNDEF"
         }
+
+    def _segments(self, kind: str) -> list[Any]:
+        return list(self._elf.iter_segments(kind))
 
     def _read(self, address: int, length: int) -> bytes:
         self._file.seek(next(self._elf.address_offsets(address)))
@@ -87,7 +90,7 @@ class Library:
                 marked |= operands[1].type == x86.X86_OP_IMM and operands[1].imm == STUB_MARK
             elif marked and one.mnemonic == "call" and relative(operands[0]):
                 slot: int = one.address + one.size + operands[0].mem.disp
-                return slot if self._is_writable(slot) else None
+                return slot if slot % 8 == 0 and self._is_writable(slot) else None
         return None
 
 

@@ -7,8 +7,10 @@ __all__ = [
     "Busy",
     "Cancelled",
     "Capture",
+    "Diff",
     "DriverError",
     "Error",
+    "Explanation",
     "Finding",
     "Image",
     "Job",
@@ -20,6 +22,7 @@ __all__ = [
     "Process",
     "ProcessInfo",
     "Refused",
+    "Report",
     "Result",
     "Ruined",
     "State",
@@ -27,11 +30,14 @@ __all__ = [
     "Trace",
     "Unreachable",
     "UsageError",
+    "diff",
     "doctor",
+    "explain",
     "launch",
     "open",
     "open_image",
     "processes",
+    "report",
     "trace",
     "tracing",
 ]
@@ -41,10 +47,12 @@ _HOMES = {
     "Busy": "checkpoint.errors",
     "Cancelled": "checkpoint.errors",
     "Capture": "analysis.capture",
+    "Diff": "analysis.diff.comparison",
     "DriverError": "checkpoint.errors",
     "Error": "errors",
     "Finding": "checkpoint.doctor.finding",
     "Image": "image.opening",
+    "Explanation": "analysis.explain.explanation",
     "Job": "checkpoint.job",
     "Level": "checkpoint.doctor.finding",
     "MemberResult": "checkpoint.transition.result",
@@ -55,6 +63,7 @@ _HOMES = {
     "ProcessInfo": "checkpoint.listing",
     "Refused": "checkpoint.errors",
     "Result": "checkpoint.transition.result",
+    "Report": "analysis.report.reports",
     "Ruined": "checkpoint.errors",
     "State": "checkpoint.driver.state",
     "Status": "checkpoint.accelerator.status",
@@ -66,6 +75,11 @@ _HOMES = {
     "open": "analysis.capture",
     "open_image": "image.opening",
     "processes": "checkpoint.listing",
+    "diff": "analysis.diff.comparison",
+    "explain": "analysis.explain.explanation",
+    "launch": "checkpoint.accelerator.launching",
+    "open": "analysis.capture",
+    "report": "analysis.report.reports",
     "trace": "tracer.tracing",
     "tracing": "tracer.tracing",
 }
@@ -73,6 +87,9 @@ _HOMES = {
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ckptscope.analysis.capture import Capture, open
+    from ckptscope.analysis.diff.comparison import Diff, diff
+    from ckptscope.analysis.explain.explanation import Explanation, explain
+    from ckptscope.analysis.report.reports import Report, report
     from ckptscope.checkpoint.accelerator.launching import launch
     from ckptscope.checkpoint.accelerator.prepare import Prepared
     from ckptscope.checkpoint.accelerator.status import Status

@@ -31,12 +31,26 @@ MODE_COLOURS = {
     "prepared": GREEN,
     "floor": FAINT,
     "skip-zeros": SKY,
+    "direct": PINK,
+    "parked": SKY,
+    "direct-kept": ORANGE,
 }
+WIDE, NARROW = 10.5, 4.0  # inches: for a desk's screen, and for a phone's
+# A picture in a page follows the reader's choice of a dark theme by a style sheet of its own.
+_DARK = (
+    "<style>@media (prefers-color-scheme: dark) {"
+    + "".join(
+        f'[style*="{paint}: {light}"] {{ {paint}: {dark} !important }}'
+        for paint in ("fill", "stroke")
+        for light, dark in {INK: "#e4e8ee", FAINT: "#a3acb9", GREY: "#6b7280"}.items()
+    )
+    + "}</style></svg>"
+)
 
 
-def figure(title: str, height: float) -> Figure:
+def figure(title: str, height: float, width: float = WIDE) -> Figure:
     """The title states the finding."""
-    made = Figure(figsize=(10.5, height), layout="constrained")
+    made = Figure(figsize=(width, height), layout="constrained")
     made.suptitle(
         title, x=0.005, ha="left", fontsize=12, fontweight="bold", color=INK, parse_math=False
     )
@@ -71,8 +85,15 @@ def ceiling(axes: Axes, name: str, bytes_per_s: float | None) -> None:
 def legend(made: Figure, axes: Axes) -> None:
     handles, labels = axes.get_legend_handles_labels()
     once = dict(zip(labels, handles, strict=True))
+    columns = 2 if made.get_figwidth() < WIDE else 7 if len(once) <= 7 else 5
     made.legend(
-        once.values(), once.keys(), loc="outside lower center", ncols=7, frameon=False, fontsize=9
+        once.values(),
+        once.keys(),
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+        labelcolor=INK,
     )
 
 
@@ -88,6 +109,14 @@ def render(made: Figure, kind: str) -> bytes:
             output, format=kind, dpi=130, metadata={"Date": None} if kind == "svg" else None
         )
     return output.getvalue()
+
+
+def for_page(made: Figure) -> bytes:
+    """Return an SVG that suits a light or a dark page. The page shows the title, as text."""
+    made.texts[0].set_visible(False)
+    for background in (made.patch, *(axes.patch for axes in made.axes)):
+        background.set_alpha(0)
+    return render(made, "svg").replace(b"</svg>", _DARK.encode())
 
 
 def save(made: Figure, path: Path) -> None:

@@ -38,7 +38,7 @@ def broken_flags(now):
             if not (flag := now.get(command, {}).get(spelling)):
                 yield f"{command} {spelling} is gone"
             elif (
-                flag["nargs"] != was["nargs"]
+                flag["nargs"] not in (was["nargs"], was["nargs"] or "?")
                 or flag["default"] != was["default"]
                 or flag["required"] > was["required"]
                 or not set(was["choices"] or ()) <= set(flag["choices"] or was["choices"] or ())

@@ -142,11 +142,11 @@ def test_damaged_calls_in_objects_diff_and_exports(rng, records, tmp_path):
             ["objects", path, rng.choice(["--all", "--changes", "--json"])],
             ["diff", path, other, rng.choice(["-v", "--json"])],
             ["show", path, "--disassemble"],
-            ["export", path, "-o", tmp_path / "out", "--format", rng.choice([*FORMATS])],
+            ["export", path, "-o", tmp_path / (kind := rng.choice([*FORMATS])), "--format", kind],
             ["export", path, "-o", tmp_path / "out.jsonl", "--scrub"],
         ):
             assert main(list(map(str, words))) == 0
-        assert import_jsonl(tmp_path / "out.jsonl", tmp_path / "out").calls == len(picked)
+        assert import_jsonl(tmp_path / "out.jsonl", tmp_path / "back").calls == len(picked)
         capture = ckptscope.open(path)
         assert len(capture.calls) == len(picked)
         accepted += len(capture.objects)

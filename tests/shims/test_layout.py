@@ -18,6 +18,7 @@ def members(prefix, enum, *only_in_python):
 def expected():
     values = {
         **members("KIND_", records.Kind, "PHASE"),
+        **members("STEP_", records.Step),
         **members("FLAG_", records.Flag),
         **members("TAG_", records.Tag, "CALLERS"),
         **members("DESCRIPTION_", segments.Description),

@@ -9,10 +9,20 @@ IMPORTS = ("ioctl", "read", "write", "mmap64", "munmap", "memcpy")
 
 def build(path, stubs=(), imports=IMPORTS, api=inspection.CHECKPOINT_API, soname="libcuda.so.1"):
     """`stubs` gives other code for some functions, or None to leave them out."""
-    bodies = dict.fromkeys(inspection.STUBS, GOOD_STUB) | dict.fromkeys(api, "ret") | dict(stubs)
+    bodies = dict.fromkeys(inspection.STUBS, GOOD_STUB) | dict.fromkeys(
+        [*api, *inspection.CALLED], "ret"
+    )
+    bodies |= dict(stubs)
     bodies["cuInit"] = "; ".join(f"call {name}@PLT" for name in imports)
     lines = [f".globl {name}; {name}: {body}" for name, body in bodies.items() if body]
-    lines += [".data", "mark: .quad 0", "slot: .quad 0", ".section .rodata", "sealed: .quad 0"]
+    lines += [
+        ".data",
+        ".balign 8",
+        "mark: .quad 0",
+        "slot: .quad 0",
+        ".section .rodata",
+        "sealed: .quad 0",
+    ]
     lines += ['.string "/nvidia-application-profiles-601.12.03-rc"', '.section .note.GNU-stack,""']
     (source := path.with_name("library.s")).write_text("\n".join([*lines, ""]))
     return compile_c(path, "-shared", f"-Wl,-soname,{soname},--build-id", source)

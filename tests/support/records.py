@@ -5,7 +5,7 @@ import struct
 from ckptscope.checkpoint.driver.protocol import REPLY, command
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.reader import CaptureFile
-from ckptscope.tracer.capture.records import Kind, Record, Tag
+from ckptscope.tracer.capture.records import Flag, Kind, Record, Tag
 
 
 def escape(number, arg, params=b"", path="/dev/nvidiactl", **fields):
@@ -40,3 +40,36 @@ def capture_of(path, records, **meta):
             record.start_ns, record.end_ns = 2000 * index, 2000 * index + 1000
             output.add(record)
     return CaptureFile(path)
+
+
+def rewritten(source, path, change=lambda record: record, **meta):
+    """A copy of a capture. `change` may return None to drop a record, and None drops a key."""
+    old = CaptureFile(source)
+    kept = {key: value for key, value in (old.meta | meta).items() if value is not None}
+    with writer.create(path, kept) as output:
+        for record in filter(None, map(change, old.records())):
+            output.add(record)
+    return path
+
+
+def rank_cycle(pid, start_ms, mib, ms=(1, 10, 10, 1), apart_ms=20, flags=0):
+    """A lock, a checkpoint, a restore and an unlock that last `ms` and begin `apart_ms` apart."""
+    records, length = [], mib << 20
+    for action, (lasts, state) in enumerate(zip(ms, (1, 2, 1, 0), strict=True)):
+        began = round((start_ms + action * apart_ms) * 1e6)
+        ended, who = began + round(lasts * 1e6), {"pid": pid, "tid": pid}
+        records.append(asked(2, action, start_ns=began - 1, end_ns=began, **who))
+        if action in (1, 2):
+            kind = Kind.MMAP if action == 1 else Kind.MUNMAP
+            where = {"length": length, "start_ns": began + 1, "end_ns": ended - 1, **who}
+            records.append(Record(kind, Flag.STAGING | flags, **where))
+        records.append(replied(0, state, start_ns=ended, end_ns=ended + 1, **who))
+    return records
+
+
+def timed_capture(path, *groups, **meta):
+    """The records of all the groups keep their own times."""
+    with writer.create(path, {"driver": "580.142", **meta}) as output:
+        for record in sorted((r for group in groups for r in group), key=lambda r: r.start_ns):
+            output.add(record)
+    return path

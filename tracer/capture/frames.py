@@ -9,7 +9,8 @@ from typing import BinaryIO
 from ckptscope.tracer.capture.records import CaptureError
 
 MAGIC = b"CKPTSCOP"
-VERSION = 1
+# Format 2 adds the rows of the direct path. A capture without any is written as format 1.
+OLDEST, VERSION = 1, 2
 MAX_FRAME = 32 << 20  # packed or unpacked: bounds the memory that any file can make us use
 
 META, PATHS, ROWS, PARTS, END = b"META", b"PATH", b"ROWS", b"PART", b"END."
@@ -22,8 +23,8 @@ class Damaged(Exception):
     """The frames end here; what came before is good. The message completes "The file ..."."""
 
 
-def write_start(file: BinaryIO) -> None:
-    file.write(_START.pack(MAGIC, VERSION))
+def write_start(file: BinaryIO, version: int = OLDEST) -> None:
+    file.write(_START.pack(MAGIC, version))
 
 
 def write_frame(file: BinaryIO, tag: bytes, body: bytes) -> None:
@@ -33,19 +34,21 @@ def write_frame(file: BinaryIO, tag: bytes, body: bytes) -> None:
     file.write(_FRAME.pack(tag, len(packed)) + packed)
 
 
-def check_start(file: BinaryIO, name: str) -> None:
+def check_start(file: BinaryIO, name: str) -> int:
+    """Return the file's format."""
     start = file.read(_START.size)
     if len(start) < _START.size or not start.startswith(MAGIC):
         raise CaptureError(
             f"{name} is not a ckptscope capture. Record one with `ckptscope trace` or "
             "`ckptscope cycle -o`, or convert JSON Lines with `ckptscope import`."
         )
-    version = _START.unpack(start)[1]
-    if version != VERSION:
+    version: int = _START.unpack(start)[1]
+    if not OLDEST <= version <= VERSION:
         raise CaptureError(
-            f"{name} has capture format {version}, and this ckptscope reads format {VERSION}. "
+            f"{name} has capture format {version}, and this ckptscope reads up to {VERSION}. "
             "Upgrade ckptscope."
         )
+    return version
 
 
 def _unpack(packed: bytes) -> bytes:

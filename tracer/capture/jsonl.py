@@ -3,7 +3,7 @@
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ from ckptscope.tracer.capture.jsonl_records import BadRecord, from_record, to_re
 from ckptscope.tracer.capture.lines import read_lines
 from ckptscope.tracer.capture.meta import checked_meta
 from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Record
 from ckptscope.tracer.capture.sorter import Sorter
 
-FORMAT = 1  # the header's "format"; a header without one has this
+FORMATS = (1, 2)  # the header's "format", which is the capture's; a header without one has 1
 _PLAIN_HEADER = {"driver", "gpu", "about"}
 _MAX_TEXT = 8 << 20  # as JSON: of the headers together, and of the distinct paths together
 _MAX_VALUES = 500_000  # on one line: a parsed value costs far more memory than its text
@@ -83,8 +84,8 @@ class _Reading:
 
     def _header(self, line: dict[str, Any]) -> None:
         del line["call"]
-        if (version := line.pop("format", FORMAT)) != FORMAT:
-            raise BadRecord(f"has format {version!r:.20}, and this ckptscope reads {FORMAT}")
+        if (version := line.pop("format", 1)) not in FORMATS:
+            raise BadRecord(f"has format {version!r:.20}, and this ckptscope reads 1 and 2")
         line = {key: value for key, value in line.items() if value is not None}
         if wrong := sorted(line.keys() - checked_meta(line).keys()):
             raise BadRecord(f'has the wrong kind of value for "{wrong[0]}"')
@@ -118,14 +119,19 @@ def import_jsonl(source: Path, output: Path) -> Imported:
     return Imported(reading.calls, sorted(reading.ignored))
 
 
-def export_jsonl(capture: CaptureFile) -> Iterator[str]:
-    """Lines, each with its newline, from which `import_jsonl` makes the same capture."""
+def export_jsonl(capture: CaptureFile, records: Iterable[Record] | None = None) -> Iterator[str]:
+    """Lines, each with its newline, from which `import_jsonl` makes the same capture.
+
+    `records` are those to write, if not all of them.
+    """
     encode = json.JSONEncoder(separators=(",", ":")).encode
     meta = dict(capture.meta)
     if capture.damage:  # or the copy would pass for whole
         meta |= {"clean": False, "ended": f"it comes from a file that {capture.damage}"}
-    version = {"format": FORMAT} if meta.keys() - _PLAIN_HEADER else {}
+    version = (
+        {"format": capture.version} if meta.keys() - _PLAIN_HEADER or capture.version > 1 else {}
+    )
     described = {k: v for k, v in meta.items() if k not in ("call", "format")}
     yield encode({"call": "header", **version, **described}) + "\n"
-    for record in capture.records():
+    for record in capture.records() if records is None else records:
         yield encode(from_record(record)) + "\n"

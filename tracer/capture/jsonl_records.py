@@ -47,6 +47,7 @@ _USUAL = {
     "write": _PIPE,
     "copy": "tid addr length offset ret",
     "phase": "path ret request",
+    "step": "tid request addr length offset ret",
     "unknown": "tid",
 }
 _ALWAYS = {call: ["start_ns", "end_ns", *keys.split()] for call, keys in _USUAL.items()}
@@ -58,6 +59,7 @@ _REQUIRED = {
     "write": ("ret", "data"),
     "copy": ("length",),
     "phase": ("name",),
+    "step": ("request",),
     "unknown": ("kind",),
 }
 _KINDS = {kind.name.lower(): kind.value for kind in Kind}

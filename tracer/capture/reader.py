@@ -57,7 +57,7 @@ class CaptureFile:
             raise CaptureError(f"Cannot read {self.path}: {_why_no_file(self.path)}")
         try:
             with self.path.open("rb") as file:
-                frames.check_start(file, str(self.path))
+                self.version = frames.check_start(file, str(self.path))
         except OSError as error:
             private = " A capture is private: ask its owner for a copy, or read it as that user."
             remedy = private if isinstance(error, PermissionError) else ""

@@ -27,6 +27,17 @@ class Kind(IntEnum):
     WRITE = 5
     COPY = 6  # addr: in the staging buffer; offset: the other side's address; ret: threads used
     PHASE = 7  # timed by a client, in imported captures. path: name; ret: result; request: state
+    # Of the direct path. request: a `Step`; length: GPU bytes; offset: bytes over the link;
+    # addr: bytes skipped as zeros; ret: threads used, or -1 if it failed
+    STEP = 8
+
+
+class Step(IntEnum):
+    DIGEST = 1
+    TRANSFER = 3  # a slice of it, with its page faults and its packing
+    UNMAP = 4
+    MAP = 5  # what was left of mapping and zeroing once the transfer had ended
+    VERIFY = 7
 
 
 class Flag(IntFlag):
@@ -131,10 +142,10 @@ def unpack_parts(packed: bytes) -> dict[int, bytes]:
 
 
 def record_of(row: np.void, path: str, packed_parts: bytes) -> Record:
-    fields: dict[str, Any] = {
-        name: path if name == "path" else row[name].item() for name in RECORD_FIELDS
-    }
-    return Record(**fields, parts=unpack_parts(packed_parts))
+    fields: list[Any] = list(row.item())[1:-1]
+    fields[RECORD_FIELDS.index("path")] = path
+    fields.append(unpack_parts(packed_parts))
+    return Record(*fields)
 
 
 def join_rows(blocks: Iterable[Rows]) -> Rows:

@@ -1,149 +1,192 @@
-"""Where the time went, on real captures; and the page, in a real browser."""
+"""The page, as a reader meets it in a real browser."""
 
+import io
 import os
+import re
 import shutil
 
+import matplotlib.image
 import pytest
 
-from ckptscope import text
-from ckptscope.analysis.cycles import Comparison
-from ckptscope.analysis.report import page as report
-from ckptscope.analysis.report import summary
-from ckptscope.analysis.scaling import Sample, Sweep
-from ckptscope.errors import UsageError
-from ckptscope.tracer.capture import writer
-from ckptscope.tracer.capture.jsonl import import_jsonl
-from ckptscope.tracer.capture.reader import CaptureFile
-from ckptscope.tracer.capture.records import Flag, Kind, Record, Tag
+import ckptscope
+from ckptscope.tracer.capture.records import Flag
+from support.records import rank_cycle, timed_capture
 from support.standin import DATA
 
-RECORDING = DATA / "stalled.ckpt"
 HOSTILE = "<script>alert(1)</script><img src=x>\x1b[2J$\\frac$"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
-def made_up(path, meta):
-    """One checkpoint from 100 to 1100 ns, whose parts are known."""
-
-    def call(kind, start, end, tid=7, **fields):
-        return Record(kind, pid=1, tid=tid, start_ns=start, end_ns=end, **fields)
-
-    with writer.create(path, meta) as capture:
-        for record in (
-            call(Kind.READ, 90, 100, ret=2064, parts={Tag.DATA: bytes([2, 0, 0, 0, 1])}),
-            call(Kind.MMAP, 110, 410, flags=Flag.STAGING, length=64, ret=4096),
-            call(Kind.COPY, 500, 600, length=32),
-            call(Kind.IOCTL, 610, 620, tid=8),
-            call(Kind.COPY, 650, 750, length=16),
-            call(Kind.IOCTL, 800, 870),
-            call(Kind.COPY, 900, 910, length=16),
-            call(Kind.WRITE, 1100, 1110, ret=8, parts={Tag.DATA: bytes([0, 0, 0, 0, 2])}),
-        ):
-            capture.add(record)
-    return Comparison(CaptureFile(path))
-
-
-def test_each_nanosecond_goes_to_one_part(tmp_path):
-    (cycle,) = made_up(tmp_path / "c", {}).cycles
-    phase = cycle.phases["checkpoint"]
-    assert phase.parts_ns == {
-        "map": 300,
-        "copy": 210,
-        "dma_wait": 50,
-        "unmap": 0,
-        "ioctls": 70,
-        "rest": 370,
-    }
-    assert (phase.ioctl_count, phase.copied_bytes, cycle.complete) == (2, 64, False)
-
-
-def test_an_imported_capture_shows_its_staging_buffer_and_what_it_lacks(tmp_path):
-    import_jsonl(DATA / "8gib.jsonl.xz", tmp_path / "c")
-    found = Comparison(CaptureFile(tmp_path / "c"))
-    phases = found.modes["stock"].typical.phases
-    assert phases["checkpoint"].staging_bytes == 9147141264
-    assert round(phases["checkpoint"].parts_ns["map"] / 1e6, 1) == 3509.5
-    assert round(phases["restore"].parts_ns["unmap"] / 1e6, 1) == 549.4
-    assert "no record of the copies" in summary.remarks(found)[-1]
-
-
-def test_the_fit_finds_a_known_line():
-    def sample(gib):
-        ns = round((0.1 + gib / 40) * 1e9)
-        return Sample(gib << 30, 4, "fast", 1.0, 0, True, gib << 30, 0, ns, 2 * ns, {})
-
-    out, back = Sweep({}, [sample(gib) for gib in (1, 4, 48)]).fits()
-    assert (out.fixed_s, out.bytes_per_s / text.GIB) == pytest.approx((0.1, 40))
-    assert (back.fixed_s, back.bytes_per_s / text.GIB) == pytest.approx((0.2, 20))
-
-
-@pytest.mark.parametrize(
-    ("spelled", "size"),
-    [("8GiB", 8 << 30), (" 1.5 gib", 3 << 29), ("512M", 512 << 20), ("2GB", 2 * 10**9), ("7", 7)],
-)
-def test_sizes_as_people_type_them(spelled, size):
-    assert text.parse_size(spelled) == size
-
-
-@pytest.mark.parametrize("spelled", ["", "GiB", "-1G", "0", "1,5G", "nan", "inf", "1e30", "8GiBs"])
-def test_what_is_no_size_is_refused(spelled):
-    with pytest.raises(UsageError):
-        text.parse_size(spelled)
-
-
-def test_the_report_never_overwrites_its_capture(world, tmp_path):
-    capture = shutil.copy(RECORDING, tmp_path)
-    assert "also the input" in world.ckptscope("report", capture, "-o", capture, status=1).stderr
-
-
-def test_text_from_a_capture_stays_text_in_the_terminal(world, tmp_path):
-    made_up(
-        tmp_path / "c", {"command": [HOSTILE], "gpu": HOSTILE, "clean": False, "ended": HOSTILE}
-    )
-    done = world.ckptscope("report", tmp_path / "c")
-    assert "\x1b" not in done.stdout + done.stderr and "\\x1b[2J" in done.stdout
-
-
-def test_the_page_in_a_browser(tmp_path):
-    browser = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if not browser and not os.environ.get("CI"):
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
+    if not path and not os.environ.get("CI"):
         pytest.skip("needs Chromium")
     from playwright.sync_api import sync_playwright
 
-    meta = {
-        "command": [HOSTILE],
-        "gpu": HOSTILE,
-        "kernel": HOSTILE,
-        "clean": False,
-        "ended": HOSTILE,
-    }
-    captures = [Comparison(CaptureFile(RECORDING)), made_up(tmp_path / "c", meta)]
-    report.write(captures, path := tmp_path / "report.html")
     with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        page = playwright.chromium.launch(executable_path=browser, args=quiet).new_page()
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    return ckptscope.report(
+        DATA / "stalled.ckpt", output=tmp_path_factory.mktemp("p") / "p.html"
+    ).page
+
+
+@pytest.fixture
+def visit(browser):
+    def visit(path, width=1280, scheme="light"):
+        page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=scheme)
         fetched, complaints = [], []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("console", complaints.append)
         page.goto(path.as_uri())
         assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
         assert not complaints and page.locator("script").count() == 0
-        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 500)") == [True] * 3
-        assert "times as fast" in page.locator("h1").first.inner_text()
-        assert "<script>alert(1)</script>" in page.locator(".warning").inner_text()
-        hidden = page.locator("details td.name").first
-        assert not hidden.is_visible()
-        page.locator("summary").first.click()
-        assert hidden.is_visible()
-        for width in (1200, 390):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        return page
+
+    yield visit
+    for context in browser.contexts:
+        context.close()
 
 
-def test_clearing_the_kept_buffer_is_not_passed_off_as_a_cost_of_the_fast_mode():
-    _, times, reason = summary.remarks(Comparison(CaptureFile(RECORDING)))
-    assert "150.4 ms (fast), 12.5 ms (fast, kept buffer)" in times
-    assert reason.startswith("Here the fast cycle clears its buffer for the next to reuse.")
+@pytest.fixture
+def made_up(visit, tmp_path):
+    def page(**meta):
+        capture = timed_capture(tmp_path / "c.ckpt", rank_cycle(7, 1, 64), **meta)
+        return visit(ckptscope.report(capture, output=tmp_path / "p.html").page)
+
+    return page
+
+
+def bottom(locator):
+    box = locator.first.bounding_box()
+    return box["y"] + box["height"]
+
+
+def rows(table):
+    header = table.first.locator("th").all_inner_texts()
+    cells = (row.locator("td").all_inner_texts() for row in table.first.locator("tbody tr").all())
+    return [dict(zip(header, row, strict=True)) for row in cells]
+
+
+def test_the_findings_and_the_key_are_on_the_first_screen(visit, real):
+    page = visit(real)
+    findings = page.locator(".findings").inner_text()
+    assert "Stock: the largest part is mapping the staging buffer, with its page faults" in findings
+    assert re.search(r"Cycle 6 .* in its restore .*: stalls in the copy", findings)
+    assert max(bottom(page.locator(each)) for each in (".findings", ".key", "table")) < 800
+    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 500)") == [True] * 2
+
+
+def test_every_cycle_and_the_slowest_calls_are_under_headings(visit, real):
+    page = visit(real)
+    cycles = rows(page.locator("table.cycles"))
+    assert [row["cycle"] for row in cycles if row["stands out"]] == ["6"] and len(cycles) == 9
+    assert cycles[5]["restore"] == "543.3 ms"
+    page.get_by_role("link", name="The slowest calls").click()
+    assert 0 < bottom(page.get_by_role("heading", name="The slowest single calls")) < 800
+    slowest = [(row["call"], row["time"]) for row in rows(page.locator("table.slowest"))]
+    assert slowest[0] == ("mmap of the staging buffer", "2.83 s")
+    assert slowest[2] == ("UVM_REGISTER_GPU", "96.1 ms")
+    hidden = page.locator("details td").first
+    assert not hidden.is_visible()
+    page.locator("summary").first.click()
+    assert hidden.is_visible()
+
+
+def test_a_cycles_time_is_the_same_everywhere(visit, real):
+    page = visit(real)
+    phases, cycles = rows(page.locator("table.phases")), rows(page.locator("table.cycles"))
+    bars, modes = page.locator(".stacks b").all_inner_texts(), rows(page.locator("table"))
+    chart = page.locator("figure img").first.get_attribute("src").partition(",")[2]
+    chart = page.evaluate("text => atob(text)", chart)
+    assert [mode["both"] for mode in modes] == bars == ["5.92 s", "944.5 ms", "782.3 ms"]
+    for mode in modes:
+        assert mode["both"] in page.locator("h1").inner_text() and f"  {mode['both']} -->" in chart
+        mine = {row["phase"]: row["total"] for row in phases if row["mode"] == mode["mode"]}
+        for name in ("checkpoint", "restore"):
+            assert mode[name] == mine[name] == cycles[int(mode["median cycle"]) - 1][name]
+
+
+def test_two_captures_are_compared_by_name(visit, tmp_path):
+    stock = timed_capture(tmp_path / "stock.ckpt", rank_cycle(7, 1, 64, (1, 16, 8, 1)))
+    quick = rank_cycle(7, 1, 64, (1, 2, 4, 1), flags=Flag.ACCELERATED)
+    found = ckptscope.report(
+        stock, timed_capture(tmp_path / "fast.ckpt", quick), output=tmp_path / "p.html"
+    )
+    said = "fast.ckpt (fast) is 4.0 times as fast as stock.ckpt (stock): 6.0 ms against 24.0 ms."
+    page = visit(found.page)
+    assert page.locator("h1").first.inner_text() == found.headline == said
+    table = page.locator("#comparison table")
+    assert [(row["capture"], row["speed-up"]) for row in rows(table)] == [
+        ("stock.ckpt", ""),
+        ("fast.ckpt", "4.0x"),
+    ]
+    assert bottom(table) < 800 and page.title() == "ckptscope: stock.ckpt, fast.ckpt"
+
+
+def test_wrong_data_is_said_above_all_else(made_up):
+    note = {"start_ns": 0, "end_ns": 10**9, "verified": False, "background_ns": 0, "fallback": ""}
+    first = made_up(cycles=[note]).locator("body > *").first
+    assert first.get_attribute("role") == "alert" and "WRONG after cycle 1" in first.inner_text()
+
+
+def test_a_link_that_was_not_measured_is_not_claimed(made_up, visit, real):
+    claim = "measured in the same run"
+    assert claim not in made_up().content() and claim in visit(real).content()
+
+
+def test_secrets_stay_out(made_up, world, tmp_path):
+    command = [
+        "/home/me/bin/python3",
+        "-u",
+        "serve.py",
+        "--api-key",
+        "sk-SECRET-1",
+        "--k=sk-SECRET-2",
+    ]
+    page = made_up(command=command, clean=False, ended="it refused sk-SECRET-1 and sk-SECRET-2")
+    assert page.title() == "ckptscope: python3 serve.py …" and "SECRET" not in page.content()
+    for words in (["report"], ["report", "--json"], ["explain"]):
+        done = world.ckptscope(*words, tmp_path / "c.ckpt")
+        assert "SECRET" not in done.stdout + done.stderr
+
+
+def test_text_from_a_capture_stays_text(made_up):
+    page = made_up(about=HOSTILE, gpu=HOSTILE, kernel=HOSTILE, clean=False, ended=HOSTILE)
+    assert "<script>alert(1)</script>" in page.locator(".warning").inner_text()
+    assert "\x1b" not in page.content()
+
+
+BROKEN_WORDS = """() => [...document.querySelectorAll('td')].flatMap(cell => [...cell.childNodes])
+    .filter(node => node.nodeType == 3 && !/[ -]/.test(node.data)).filter(node => {
+        const range = document.createRange();
+        range.selectNode(node);
+        return range.getClientRects().length > 1;
+    }).map(node => node.data)"""
+CLIPPED = """() => [...document.querySelectorAll('body *:not(thead, thead *)')]
+    .filter(one => one.getBoundingClientRect().right > innerWidth).map(one => one.tagName)"""
+
+
+@pytest.mark.parametrize("width", [390, 768, 1280])
+def test_no_word_is_broken_and_nothing_hides_at_any_width(visit, real, width):
+    page = visit(real, width)
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+    assert page.evaluate(CLIPPED) == [] and page.evaluate(BROKEN_WORDS) == []
+    scales = page.evaluate("[...document.images].map(i => i.clientWidth / i.naturalWidth)")
+    assert min(scales) > 0.7  # so a chart's text can still be read
+
+
+def test_the_dark_theme_reaches_the_charts(visit, real):
+    def lightness(scheme, selector):
+        shot = visit(real, scheme=scheme).locator(selector).first.screenshot()
+        return matplotlib.image.imread(io.BytesIO(shot))[..., :3].mean(axis=2)
+
+    for selector in ("h1", "table", "figure img"):
+        dark = lightness("dark", selector)
+        assert dark.mean() < 0.3 < 0.8 < dark.max()  # light text on a dark ground
+    assert lightness("light", "h1").mean() > 0.7

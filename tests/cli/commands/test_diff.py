@@ -1,9 +1,12 @@
 import random
+import struct
 
-from ckptscope.analysis.diff import edits
+import ckptscope
+from ckptscope.analysis.diff.order import edits
 from ckptscope.checkpoint.driver.protocol import Action, Op
 from ckptscope.tracer.capture.records import Kind, Record
-from support.records import asked, capture_of, freed, made, replied
+from support.records import asked, capture_of, freed, made, replied, rewritten
+from support.standin import DATA
 
 
 def restore(*records):
@@ -56,3 +59,41 @@ def test_the_edits_turn_one_order_into_the_other():
             assert edit.a != edit.b
             result[edit.a_index : edit.a_index + len(edit.a)] = edit.b
         assert result == b
+
+
+def test_a_map_that_lost_map_populate_shows_the_field(real, run, tmp_path):
+    def unpopulated(record):
+        record.map_flags &= ~0x8000 if record.map_flags == 0x8022 else -1
+        return record
+
+    other = rewritten(real / "small", tmp_path / "b", unpopulated)
+    found = ckptscope.diff(real / "small", other)
+    (phase,) = [phase for phase in found.phases if not phase.same]
+    (field,) = phase.fields
+    assert (phase.phase, field.name, field.field) == ("checkpoint", "mmap", "args.flags")
+    change = "MAP_PRIVATE|MAP_ANONYMOUS|MAP_POPULATE -> MAP_PRIVATE|MAP_ANONYMOUS"
+    assert f"mmap args.flags: {change}\n" in run("diff", real / "small", other)
+
+
+def test_fields_of_parameters_count_even_after_a_change_of_order(tmp_path, run):
+    def subdevice(number):
+        return made(1, 2, 3, 0x2080, struct.pack("<I", number))
+
+    capture_of(tmp_path / "a", restore(subdevice(0), subdevice(0), subdevice(5)))
+    capture_of(tmp_path / "b", restore(mapped(1), subdevice(1), subdevice(1), subdevice(5)))
+    (phase,) = run("diff", tmp_path / "a", tmp_path / "b", "--phase", "restore", "--json")["phases"]
+    changed = {"name": "NV20_SUBDEVICE_0", "field": "params.subDeviceId", "a": "0", "b": "1"}
+    assert phase["fields"] == [{**changed, "count": 2, "a_index": 0}]
+
+
+def test_two_real_cycles_differ_only_in_time(run):
+    path = DATA / "stalled.ckpt"
+    found = run("diff", path, "--cycle", "3,6", "--json")
+    assert found["same"] and found == run("diff", path, "--cycle", 3, "--against", 6, "--json")
+    slow = found["phases"][2]
+    assert (slow["a"]["cycle"], slow["b"]["cycle"], slow["names"][0]["name"]) == (3, 6, "copy")
+    assert round(slow["b"]["duration_ns"] / 1e6) == 543
+    by_mode = ckptscope.diff(ckptscope.open(path), mode=("fast", "kept"), phase="lock")
+    assert [(p.a.cycle, p.b.cycle) for p in by_mode.phases] == [(2, 3), (5, 6), (8, 9)]
+    run("diff", path, "--cycle", 3, status=2)
+    assert "two cycles" in run.errors

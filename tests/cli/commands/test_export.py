@@ -1,19 +1,25 @@
 import csv
 import json
+import os
+import shutil
 import struct
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import ckptscope
+from ckptscope.analysis.calls import calls
 from ckptscope.checkpoint.driver.protocol import Action, Op, command
+from ckptscope.decoders.render import trimmed
 from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import Kind, Record
 from support.recorded import record
 from support.records import asked, capture_of, escape, made
+from support.standin import CKPTSCOPE, DATA, wait_for
 
 BUNDLED_UUID = uuid.UUID("00112233-4455-6677-8899-aabbccddeeff")
 
@@ -171,3 +177,52 @@ def test_a_capture_cut_short_still_says_so_after_a_round_trip(real, exported, ru
     assert CaptureFile(tmp_path / "again").warnings == [
         "The recording was cut short: it comes from a file that was cut short."
     ]
+
+
+def test_an_output_never_replaces_a_file_of_another_kind(real, run, tmp_path):
+    other = Path(shutil.copy(real / "8gib", tmp_path / "a.ckpt"))
+    run("report", "-o", other, real / "small", status=1)
+    assert "it is a capture, not a web page" in run.errors
+    for format in ("csv", "parquet", "jsonl", "perfetto"):
+        run("export", real / "small", "--format", format, "-o", other, status=1)
+        for _ in range(2):  # but its own kind, whatever its name
+            run(
+                "export",
+                real / "small",
+                "--phase",
+                "lock",
+                "--format",
+                format,
+                "-o",
+                tmp_path / format,
+            )
+    assert other.read_bytes() == (real / "8gib").read_bytes()
+
+
+def test_standard_output_is_appended_to(real, tmp_path):
+    (log := tmp_path / "log").write_text("earlier\n")
+    with log.open("a") as appended:
+        command = [*CKPTSCOPE, "export", real / "small", "--format", "csv", "-o", "/dev/stdout"]
+        subprocess.run(command, stdout=appended, check=True)
+    assert log.read_text().startswith("earlier\ncall,phase,")
+
+
+def test_a_signal_leaves_no_file_behind(tmp_path):
+    command = [*CKPTSCOPE, "export", DATA / "stalled.ckpt", "--scrub", "-o", tmp_path / "c.csv"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as child:
+
+        def writing():
+            links = (os.path.realpath(link) for link in Path(f"/proc/{child.pid}/fd").iterdir())
+            return sum(link.startswith(f"{tmp_path}/") for link in links) >= 2
+
+        wait_for(writing)
+        child.terminate()
+    assert child.returncode and not os.listdir(tmp_path)
+
+
+def test_calls_that_are_decoded_once_are_as_if_each_had_been():
+    path = DATA / "stalled.ckpt"
+    table = ckptscope.open(path).calls
+    for row, call in zip(table.itertuples(), calls(CaptureFile(path)), strict=True):
+        assert (row.name, row.phase, row.start_ns) == (call.name, call.phase, call.record.start_ns)
+        assert row.args == (call.args and trimmed(call.args.plain(call.args.value)))

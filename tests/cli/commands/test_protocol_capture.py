@@ -146,6 +146,8 @@ def test_libcuda_is_told_from_the_kernel_driver(world, tmp_path):
     world.set("version", "570.211.01")
     both = "libcuda 580.142 over kernel driver 570.211.01"
     assert both in world.ckptscope("protocol", "check").stdout
+    (verdict,) = (tmp_path / "state").rglob("*.json")
+    assert json.loads(verdict.read_text())["libcuda"] == "580.142"
     assert both in world.ckptscope("cycle", "--size", "4MiB", "-o", tmp_path / "c").stdout
     meta = CaptureFile(tmp_path / "c").meta
     assert (meta["libcuda"], meta["driver"]) == ("580.142", "570.211.01")

@@ -4,13 +4,15 @@ import glob
 import os
 import platform
 import random
+import re
 import shutil
 
 import pytest
 
 from ckptscope.errors import Error
-from ckptscope.experiments.protocol.inspection import STUBS, inspect
+from ckptscope.experiments.protocol.inspection import CALLED, STUBS, inspect
 from support import libcuda
+from support.standin import ROOT
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="assembles x86-64 code")
 
@@ -33,6 +35,15 @@ def test_a_whole_library_has_everything_and_the_rest_stays_unknown(good, run, tm
     misnamed = shutil.copy(good, tmp_path / "libcuda.so.580.1")
     assert "through the checkpoint API" in run("protocol", "inspect", misnamed)
     assert "name says 580.1, but it holds 601.12.03" in run.errors
+
+
+def test_it_looks_for_what_the_direct_path_does(standin_libraries):
+    header = (ROOT / "shims/direct/cuda.h").read_text()
+    lists = dict(re.findall(r"#define (CUDA_\w+)\(X\)((?:.*\\\n)*.*)", header))
+    assert re.findall(r"X\((\w+)", lists["CUDA_HOOKED"]) == STUBS
+    assert re.findall(r"X\((\w+)", lists["CUDA_CALLED"]) == CALLED
+    # The shim takes the stand-in's stubs, as the tests of the direct path show.
+    assert inspect(standin_libraries / "libcuda.so.1").needs["stubs"].present
 
 
 def test_each_thing_that_is_missing_is_named(run, tmp_path):

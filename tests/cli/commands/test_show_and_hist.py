@@ -142,8 +142,7 @@ def test_wrong_filters(real, capsys):
     assert main(["show", str(real / "small"), "--status", "fine"]) == 2
     assert main(["show", str(real / "small"), "--name", "nothing"]) == 0
     assert "No call matches" in capsys.readouterr().err
-    with pytest.raises(SystemExit, match="2"):
-        main(["show", str(real / "small"), "--min-duration", "5"])
+    assert main(["show", str(real / "small"), "--min-duration", "5"]) == 2
 
 
 def test_a_closed_pipe_is_quiet(real):

@@ -53,7 +53,7 @@ def test_a_capture_cut_anywhere_opens_and_says_so(tmp_path):
     [
         (b"", "not a ckptscope capture"),
         (b'{"call": "header"}\n', "ckptscope import"),
-        (frames.MAGIC + struct.pack("<I", 2), "Upgrade ckptscope"),
+        (frames.MAGIC + struct.pack("<I", 3), "Upgrade ckptscope"),
         (None, "no such file"),
     ],
 )

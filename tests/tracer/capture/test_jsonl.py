@@ -100,7 +100,7 @@ def test_disorder_is_sorted_even_past_what_memory_holds(imported, monkeypatch):
         (READ.replace(":5", ":NaN"), "JSON does not allow"),
         (READ.replace("end_ns", "end"), 'has no "end_ns"'),
         (READ.replace('"fd"', '"tid"'), "same key twice"),
-        ('{"call":"header","format":2}', "has format 2"),
+        ('{"call":"header","format":3}', "has format 3"),
         ('{"call":"header","driver":580.1}', 'wrong kind of value for "driver"'),
         ('{"call":"header","driver":"590"}', "another driver"),
     ],

@@ -1,0 +1,1 @@
+"""Compare captures, or two cycles of one."""

@@ -1,0 +1,1 @@
+"""Say why a cycle took as long as it did."""

@@ -1,0 +1,147 @@
+"""`explain` on a real capture, and with each cause injected in the stand-in."""
+
+import ctypes
+import json
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+import ckptscope
+from ckptscope.analysis.cycles import Comparison
+from ckptscope.analysis.explain.costs import costs_of
+from ckptscope.decoders.names import Namer
+from ckptscope.nvheaders import tables
+from ckptscope.tracer.capture.reader import CaptureFile
+from support.records import rank_cycle, timed_capture
+from support.standin import DATA, ROOT, compile_c
+
+STALLED = DATA / "stalled.ckpt"
+# A busy machine adds these for real, and they may outweigh a cause that a test cannot enlarge.
+OF_A_BUSY_MACHINE = {"stalls", "slow_copy", "unknown"}
+PR_SET_THP_DISABLE = 41
+
+
+def kinds(causes):
+    return [cause.kind for cause in causes]
+
+
+def test_the_slow_restore_had_stalls_and_no_other_cycle_stands_out():
+    every = ckptscope.explain(STALLED)
+    assert [one.cycle for one in every if one.stands_out] == [6]
+    (cause,) = every[5].causes
+    assert (cause.kind, cause.phase, every[5].siblings) == ("stalls", "restore", [3, 9])
+    assert 80e6 < cause.lost_ns <= (543.3 - 453.7) * 1e6 + 1e5
+    assert "542 of 4381 chunks" in cause.evidence and "from 15 to 3 threads" in cause.evidence
+    assert ckptscope.explain(STALLED, cycle=6) == [every[5]]
+
+
+def test_what_a_mode_always_loses_is_against_the_link():
+    stock, fast, kept = ckptscope.explain(STALLED, cycle=(7, 8, 9))
+    assert kinds(stock.causes) == ["page_faults", "stock_path"]
+    assert stock.causes[0].lost_ns == pytest.approx((2713.3 + 333.9) * 1e6, rel=1e-3)
+    assert kinds(fast.causes) == ["page_faults"] and not kept.causes
+    assert {cause.against for cause in stock.causes + fast.causes} == {"link"}
+
+
+def test_the_costs_of_a_phase_add_up_to_it():
+    for path in (STALLED, ROOT / "notebooks/data/protocol/protocol.ckpt"):
+        namer = Namer(tables.select(None), (capture := CaptureFile(path)).paths)
+        for cycle in Comparison(capture).cycles:
+            for name, phase in cycle.phases.items():
+                costs = costs_of(phase, namer, name == "lock").ns
+                assert sum(costs.values()) == phase.phase.duration_ns and min(costs.values()) >= 0
+
+
+def test_a_rank_loses_the_job_only_the_time_for_which_it_is_waited_for(tmp_path):
+    def job(start_ms, small_ms):
+        small = rank_cycle(1, start_ms, 16, (1, small_ms, 10, 1), apart_ms=1000)
+        return small + rank_cycle(2, start_ms, 96, (1, 300, 10, 1), apart_ms=1000)
+
+    times = (50, 50, 50, 250, 900)
+    path = timed_capture(tmp_path / "c", *(job(1 + 5000 * n, ms) for n, ms in enumerate(times)))
+    hidden, felt = ckptscope.explain(path, cycle=(4, 5))
+    assert not hidden.stands_out
+    assert [(cause.pid, round(cause.lost_ns / 1e6)) for cause in felt.stands_out] == [(1, 600)]
+    (alone,) = ckptscope.explain(path, cycle=4, pid=1)
+    assert round(alone.stands_out[0].lost_ns / 1e6) == 200
+
+
+@pytest.fixture(scope="module")
+def hinder(tmp_path_factory):
+    flags = ["-shared", "-fPIC", "-fno-builtin", "-U_FORTIFY_SOURCE", f"-I{ROOT / 'tests/standin'}"]
+    source = Path(__file__).with_name("hinder.c")
+    return compile_c(tmp_path_factory.mktemp("hinder") / "hinder.so", *flags, source)
+
+
+@pytest.fixture
+def hindered(world, hinder):
+    world.env["LD_PRELOAD"] = f"{hinder} {world.env['LD_PRELOAD']}"
+    return world
+
+
+def cycle(target):
+    process = ckptscope.Process(target.pid)
+    process.lock()
+    process.checkpoint(force=True)
+    process.restore(force=True)
+    process.unlock()
+
+
+INJECTED = {"slow-faults": "page_faults", "stall": "stalls", "slow-call": "slow_call"}
+
+
+def test_each_injected_cause_ranks_first_among_its_siblings(hindered, tmp_path):
+    target = hindered.start("trace", "-o", tmp_path / "c", mib=32)
+    for fault in ("", "", "", *INJECTED, "long-kernel"):
+        hindered.faults(fault)
+        if fault == "long-kernel":
+            threading.Timer(0.7, hindered.faults).start()
+        cycle(target)
+    assert target.intact() and target.finish() == 0
+    every = ckptscope.explain(tmp_path / "c")
+    firsts = [one.causes[0] for one in every[3:]]
+    assert kinds(firsts) == [*INJECTED.values(), "long_kernel"]
+    assert all(cause.against == "siblings" and cause.lost_ns > 2e8 for cause in firsts)
+    assert "NV01_MEMORY_SYSTEM took" in firsts[2].evidence
+    assert all(cause.lost_ns < 2e8 for one in every[:3] for cause in one.stands_out)
+
+
+@pytest.mark.parametrize("fault", INJECTED)
+def test_each_injected_cause_ranks_first_in_a_lone_cycle(hindered, tmp_path, fault):
+    hindered.faults(fault)
+    hindered.ckptscope("cycle", "--size", "32MiB", "-o", tmp_path / "c")
+    (one,) = json.loads(hindered.ckptscope("explain", tmp_path / "c", "--json").stdout)
+    assert one["causes"][0]["kind"] == INJECTED[fault] and one["stands_out"]
+
+
+def test_too_few_cores(hindered, tmp_path):
+    env = {"HINDER_CORES": "1", "CKPTSCOPE_COPY": "portable"}
+    target = hindered.start("run", mib=8, env=env)
+    for task in os.listdir(f"/proc/{target.pid}/task"):
+        os.sched_setaffinity(int(task), [min(os.sched_getaffinity(0))])
+    hindered.ckptscope("cycle", "--pid", target.pid, "--fast", "-o", tmp_path / "c")
+    first = ckptscope.explain(tmp_path / "c")[0].causes[0]
+    assert first.kind == "few_cores" and "could use 1 core." in first.evidence
+
+
+def test_no_huge_pages(world, tmp_path):
+    def opt_out():
+        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+
+    target = world.start("run", mib=256, preexec_fn=opt_out, env={"CKPTSCOPE_THREADS": "1"})
+    world.ckptscope("cycle", "--pid", target.pid, "--fast", "-o", tmp_path / "c")
+    found = kinds(ckptscope.explain(tmp_path / "c")[0].causes)
+    # The stand-in's "DMA" faults its own memory in too, on the one thread.
+    assert [kind for kind in found if kind not in {*OF_A_BUSY_MACHINE, "few_cores"}] == [
+        "no_huge_pages"
+    ]
+
+
+def test_a_fall_back_to_the_stock_path(world, tmp_path):
+    world.faults("plain-map")
+    world.ckptscope("cycle", "--size", "64MiB", "--fast", "-o", tmp_path / "c")
+    first = ckptscope.explain(tmp_path / "c")[0].causes[0]
+    assert first.kind == "fallback" and "no staging buffer that we recognise" in first.evidence
+    assert first.lost_ns > 0

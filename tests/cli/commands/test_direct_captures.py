@@ -1,0 +1,63 @@
+"""What the readers make of the direct path's rows."""
+
+import json
+
+import pytest
+
+import ckptscope
+from ckptscope.checkpoint.driver import control
+from ckptscope.tracer.capture.reader import CaptureFile
+from support import standin
+from support.standin import DATA, MIB
+
+
+@pytest.fixture(scope="module")
+def compared(standin_libraries, tmp_path_factory):
+    world = standin.World(standin_libraries, tmp_path_factory.mktemp("direct"))
+    flags = "--size 32MiB --zeros 50 --compare --repeat 1 -o".split()  # noqa: SIM905
+    return world.folder / "c", world.ckptscope("cycle", *flags, world.folder / "c").stdout
+
+
+def test_the_rows_agree_with_what_the_shim_counted(compared, run):
+    path, printed = compared
+    assert "by the direct path" in printed and "direct with a kept copy" in printed
+    cycles, notes = run("report", path, "--json")[0]["cycles"], CaptureFile(path).meta["cycles"]
+    assert [cycle["mode"] for cycle in cycles] == ["stock", "fast", "kept", "direct", "direct-kept"]
+    assert len({cycle["size_bytes"] // (2 * MIB) for cycle in cycles}) == 1
+    for cycle, note in zip(cycles[3:], notes[3:], strict=True):
+        for name, counted in note["direct"].items():
+            phase = cycle["phases"][name]
+            assert sum(phase["parts_ns"].values()) == phase["duration_ns"]
+            assert min(phase["parts_ns"][part] for part in ("digest", "transfer", "remap")) > 0
+            keys = ("total_bytes", "moved_bytes", "zero_bytes", "unchanged_bytes")
+            assert list(phase["direct"].values()) == [counted[key] for key in keys]
+
+
+def test_steps_are_shown_exported_and_imported_as_format_2(compared, run, tmp_path):
+    path = compared[0]
+    lines = run("show", path, "--mode", "direct", "--name", "direct_*").splitlines()
+    names = [line.split()[3].partition("(")[0].removeprefix("direct_") for line in lines]
+    assert names == ["digest", "transfer", "unmap", "transfer", "map", "verify"]
+    run("export", path, "--scrub", "-o", tmp_path / "c.jsonl")
+    run("import", tmp_path / "c.jsonl", "-o", tmp_path / "back")
+    assert json.loads((tmp_path / "c.jsonl").read_text().partition("\n")[0])["format"] == 2
+    assert [CaptureFile(p).version for p in (tmp_path / "back", DATA / "stalled.ckpt")] == [2, 1]
+    assert run("report", tmp_path / "back", "--json") == run("report", path, "--json")
+    assert not ckptscope.diff(path, mode=("fast", "direct")).same
+    ckptscope.report(path, output=tmp_path / "page.html")
+    assert "skips what is zero or unchanged" in (tmp_path / "page.html").read_text()
+
+
+def test_copying_ahead_and_parking_are_phases(world, run, tmp_path):
+    target = world.start("trace", "--direct", "-o", tmp_path / "c", mib=8)
+    process = ckptscope.Process(target.pid)
+    assert not control.ask_shim(target.pid, {"COPY_AHEAD": "1"}).direct.why_not_copied
+    ckptscope.Job([target.pid]).suspend(keep_context=True)
+    ckptscope.Job([target.pid]).resume()
+    assert process.state() == "running" and target.intact() and target.finish() == 0
+    phases = ckptscope.open(tmp_path / "c").phases
+    assert phases.name.tolist()[:3] == ["prepare", "lock", "park"]
+    assert set(phases.cycle) == {1} and set(phases["mode"]) == {"parked"}
+    assert "direct_unmap" in run("show", tmp_path / "c", "--phase", "park")
+    assert "Park + restore of 8.0 MiB took" in run("report", tmp_path / "c")
+    assert ckptscope.explain(tmp_path / "c")[0].total_ns == phases.duration_ns[1:].sum()
