@@ -47,18 +47,6 @@ void staging_drop_kept(const struct resources *resources) {
     buffers.kept = (struct range){0};
 }
 
-static char *map_aligned(size_t length) {
-    long mapped = sys(SYS_mmap, NULL, length + HUGE_PAGE, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (failed(mapped)) return NULL;
-    size_t before = -(size_t)mapped % HUGE_PAGE;
-    char *base = (char *)mapped + before;
-    if (before) sys(SYS_munmap, mapped, before);
-    sys(SYS_munmap, base + length, HUGE_PAGE - before);
-    sys(SYS_madvise, base, length, MADV_HUGEPAGE);
-    return base;
-}
-
 /* The kept buffer at a new length, or NULL. It must be part of forks again: it is an image now. */
 static char *reuse_kept(size_t length) {
     char *base = buffers.kept.base;
@@ -67,7 +55,7 @@ static char *reuse_kept(size_t length) {
     if (length > buffers.kept.length) {
         /* Moved to an aligned address, so that its huge pages stay whole. If the move fails, the
          * kernel may have unmapped that address already, so it is no longer ours to unmap. */
-        if (!(base = map_aligned(length)) ||
+        if (!(base = map_huge(length)) ||
             failed(sys(SYS_mremap, buffers.kept.base, buffers.kept.length, length,
                        MREMAP_MAYMOVE | MREMAP_FIXED, base)))
             return NULL;
@@ -90,14 +78,14 @@ static char *kept_or_new(size_t length, const struct resources *resources, bool 
     char *base = reuse_kept(length);
     *reused = base != NULL;
     staging_drop_kept(resources);
-    return base ? base : map_aligned(length);
+    return base ? base : map_huge(length);
 }
 
 /* Returns NULL, or why nothing was mapped. */
 static const char *map_spilling(size_t length, const struct resources *resources, char **base) {
     size_t in_ram = fits(settings.max_ram) ? spill_ram_share() : 0;
     if (resources->traced) return "the process is under ptrace, and CRIU cannot save a spill file";
-    if (!(*base = map_aligned(length))) return NO_MAP;
+    if (!(*base = map_huge(length))) return NO_MAP;
     staging_adopt(*base, length);
     const char *why = spill_map(*base + in_ram, length - in_ram);
     if (why) {

@@ -11,8 +11,7 @@ static struct {
     char chosen[PATH_ROOM];
     char home[PATH_ROOM]; /* where it was last written */
     struct key key;
-    bool held;    /* memory that is off the GPU may rest on the entries */
-    bool running; /* then what is written is only a copy made ahead */
+    bool held; /* memory that is off the GPU may rest on the entries */
     bool writing, dumped;
     unsigned depth; /* of `image_begin` */
 
@@ -24,7 +23,7 @@ static struct {
 
     char manifest[FILE_NAME_ROOM]; /* empty if there is none */
     struct owner owner;            /* who wrote it */
-} image = {.running = true};
+} image;
 
 static struct owner this_process(void) {
     enum { STARTED_FIELD = 22 };
@@ -87,12 +86,10 @@ void image_release(void) {
     drop_entries();
 }
 
-void image_note_state(uint32_t state) { image.running = state == STATE_RUNNING; }
-
 static bool open_to_write(void) {
     struct key key;
     if (!image.held) {
-        image_release();
+        image_release(); /* of a manifest whose sync failed */
         copy_path(image.home, image_folder());
         image.written_bytes = image.found_bytes = 0;
     }
@@ -168,7 +165,7 @@ static bool write_manifest(void) {
 
 bool image_end(bool complete) {
     if (image.writing && complete && !in_trouble() && folder_sync("chunks") && write_manifest())
-        image.held |= !image.running;
+        image.held = true;
     if (!--image.depth) {
         /* What no manifest names may be swept away once the lock is gone. */
         if (image.writing) image.count = image.pinned;
@@ -194,6 +191,5 @@ void image_forget(void) {
     atomic_flag_clear(&image.adding);
     image.depth = 0;
     image.writing = false;
-    image.running = true;
     *image.chosen = 0;
 }

@@ -22,9 +22,6 @@ bool image_end(bool complete);
 /* Any thread: the image relies on this chunk, which the store had or has just been given. */
 bool image_add(const struct entry *entry, bool written);
 
-/* Call this with the driver's state whenever it is known. */
-void image_note_state(uint32_t state);
-
 /* All of it is back on the GPU. */
 void image_release(void);
 

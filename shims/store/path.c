@@ -8,14 +8,9 @@
 #include "store/staged.h"
 #include "store/trouble.h"
 
-/* Until the direct path has it. */
-__attribute__((weak)) const char *direct_move_image(const struct keeper *,
-                                                    const struct resources *);
-
 const struct keeper *store_keeper(void) { return *image_folder() ? &keeper_of_store : NULL; }
 
 static void before(struct step *step) {
-    image_note_state(step->state);
     trouble_clear();
     /* While the state is unknown, a toggle that restores is shown to us as a checkpoint. */
     bool may_restore = step->action == ACTION_RESTORE ||
@@ -27,7 +22,6 @@ static void before(struct step *step) {
 }
 
 static void after(struct step *step) {
-    image_note_state(step->state);
     if (step->result) return;
     if (step->state == STATE_CHECKPOINTED) {
         /* If this fails, the image is whole and in memory, as it is without a store. */
@@ -49,7 +43,7 @@ static void choose(const char *folder) {
 
 static void move_to_store(const struct resources *resources) {
     if (!*image_folder()) return;
-    const char *why_not = direct_move_image ? direct_move_image(&keeper_of_store, resources) : NULL;
+    const char *why_not = direct_move_image(&keeper_of_store, resources);
     if (why_not) trouble(why_not, "", 0);
     else staged_evict(resources);
 }
