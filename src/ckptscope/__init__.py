@@ -27,6 +27,7 @@ __all__ = [
     "Ruined",
     "State",
     "Status",
+    "Store",
     "Trace",
     "Unreachable",
     "UsageError",
@@ -67,6 +68,7 @@ _HOMES = {
     "Ruined": "checkpoint.errors",
     "State": "checkpoint.driver.state",
     "Status": "checkpoint.accelerator.status",
+    "Store": "snapshots.store",
     "Trace": "tracer.tracing",
     "Unreachable": "checkpoint.errors",
     "UsageError": "errors",
@@ -110,6 +112,7 @@ if TYPE_CHECKING:
     from ckptscope.checkpoint.transition.result import MemberResult, Result
     from ckptscope.errors import Error, UsageError
     from ckptscope.image.opening import Image, open_image
+    from ckptscope.snapshots.store import Store
     from ckptscope.tracer.tracing import Trace, trace, tracing
 else:
 

@@ -1,0 +1,66 @@
+"""Checksums of files that have no seal, in pieces so that threads can share a large one."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ckptscope.snapshots import formats
+from ckptscope.snapshots.errors import Damaged
+from ckptscope.snapshots.progress import Progress, in_parallel
+from ckptscope.snapshots.record import File
+
+PIECE = 16 << 20
+_READ = 1 << 20
+
+
+def _crc(path: Path, start: int) -> int:
+    crc, buffer = 0, memoryview(bytearray(_READ))
+    with formats.open_stored(path) as file:
+        for offset in range(start, start + PIECE, _READ):
+            if not (got := os.preadv(file.fileno(), [buffer], offset)):
+                break
+            crc = zlib.crc32(buffer[:got], crc)
+    return crc
+
+
+def describe(folder: Path, paths: Sequence[str], step: str, progress: Progress) -> list[File]:
+    """Read the files, whose paths are absolute or start from `folder`."""
+    found = {path: (folder / path).stat() for path in paths}
+    pieces = [(path, at) for path, info in found.items() for at in range(0, info.st_size, PIECE)]
+    crcs = iter(
+        in_parallel(
+            lambda piece: _crc(folder / piece[0], piece[1]),
+            pieces,
+            lambda piece: min(PIECE, found[piece[0]].st_size - piece[1]),
+            step,
+            progress,
+        )
+    )
+    return [
+        File(path, size, info.st_mtime_ns, [next(crcs) for _ in range(0, size, PIECE)])
+        for path, info in found.items()
+        for size in [info.st_size]
+    ]
+
+
+def changes(
+    folder: Path, files: Sequence[File], step: str, progress: Progress, trust_times: bool = False
+) -> Iterator[Damaged]:
+    """Yield an error for each file that is not as it was described.
+
+    With `trust_times`, one that has the same size and time of change is not read.
+    """
+    doubtful = []
+    for file in files:
+        path = folder / file.path
+        if not os.path.isfile(path):
+            yield formats.damage(path, "is missing")
+        elif (now := path.stat()).st_size != file.size:
+            yield formats.damage(path, f"has {now.st_size} bytes, and had {file.size}")
+        elif not trust_times or now.st_mtime_ns != file.modified_ns:
+            doubtful.append(file)
+    read = {f.path: f.crcs for f in describe(folder, [f.path for f in doubtful], step, progress)}
+    for file in doubtful:
+        if file.crcs != read[file.path]:
+            yield formats.damage(folder / file.path, "has changed")

@@ -1,0 +1,177 @@
+"""Run CRIU, without its plugins: the processes are off the GPU whenever it handles them."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ckptscope.checkpoint.host import procfs
+from ckptscope.interrupts import Deferred
+from ckptscope.snapshots.errors import CriuFailed
+from ckptscope.text import printable
+
+VARIABLE = "CKPTSCOPE_CRIU"
+_OLDEST = 4
+_CAP_SYS_ADMIN, _CAP_CHECKPOINT_RESTORE = 21, 40
+_MOST_ERRORS = 4
+_HARMLESS = "Can't setup RLIMIT_NOFILE for self"
+_DYING_S = 10.0
+_READY = "ckptscope-ready"
+# A replica belongs to the cgroup of whoever starts it, and has none of the old connections.
+_OPTIONS = ["--no-default-config", "--manage-cgroups=ignore", "--tcp-close", "--file-locks"]
+_DUMP_OPTIONS = ["--leave-running", "--shell-job", "--skip-in-flight", "--link-remap"]
+_LARGEST_DELETED_FILE = "1G"
+_NEW_PIDS = ["unshare", "--pid", "--fork", "--mount-proc", "--propagation", "slave"]
+
+
+def find() -> str:
+    """Return the path of CRIU, if there is one and we may use it."""
+    name = os.environ.get(VARIABLE) or "criu"
+    path = shutil.which(name) or shutil.which(name, path="/usr/local/sbin:/usr/sbin")
+    if not path:
+        raise CriuFailed(
+            f"A snapshot needs CRIU {_OLDEST}, and there is no program {printable(name)}. "
+            f"Install it, or set {VARIABLE} to its path.",
+            code="not_found",
+        )
+    capabilities = int(procfs.status(os.getpid()).get("CapEff", "-1"), 16)
+    if not capabilities & (1 << _CAP_SYS_ADMIN | 1 << _CAP_CHECKPOINT_RESTORE):
+        raise CriuFailed(
+            "CRIU needs root's rights. Run this as root, and in a container as a privileged one.",
+            code="no_permission",
+        )
+    said = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace")
+    version = re.search(r"Version: ((\d+)\S*)", said.stdout)
+    if not version or int(version[2]) < _OLDEST:
+        found = f"is version {version[1]}" if version else f"gave no version: {said.stderr.strip()}"
+        raise CriuFailed(
+            printable(f"A snapshot needs CRIU {_OLDEST} or later, and {path} {found}. ")
+            + f"Install a newer one, or set {VARIABLE} to its path."
+        )
+    return os.path.abspath(path)
+
+
+def _command(criu: str, verb: str, images: Path, work: Path, action: str, then: str) -> list[str]:
+    """CRIU is to run the shell code `then` at that one of its actions."""
+    script, no_plugins = work / "action", work / "no-plugins"
+    script.write_bytes(
+        os.fsencode(f'#!/bin/sh -e\n[ "$CRTOOLS_SCRIPT_ACTION" = {action} ] || exit 0\n{then}\n')
+    )
+    script.chmod(0o700)
+    no_plugins.mkdir(exist_ok=True)
+    places = ["-D", images, "-W", work, "-L", no_plugins, "--action-script", script]
+    return [criu, verb, *_OPTIONS, *map(str, places)]
+
+
+def _failure(verb: str, printed: bytes) -> CriuFailed:
+    said = printed.decode(errors="replace")
+    lines = [line for line in said.splitlines() if "Error (" in line and _HARMLESS not in line]
+    lines = lines or said.splitlines()[-2:]
+    errors = [printable(re.sub(r".*Error \(.*?\): ", "", line)) for line in lines[:_MOST_ERRORS]]
+    return CriuFailed(
+        "\n  ".join([f"CRIU could not {verb} the processes. It said:", *errors]),
+        code="no_room" if re.search("No space left|quota exceeded", said) else None,
+    )
+
+
+def dump(
+    criu: str,
+    pid: int,
+    images: Path,
+    work: Path,
+    outside_sockets: Iterable[int],
+    copies: Mapping[str, Path],
+    **options: Any,
+) -> None:
+    """Dump the tree and leave it running. `copies` are made of files while it is frozen."""
+    copying = (shlex.join(["cp", source, str(copy)]) for source, copy in copies.items())
+    command = _command(criu, "dump", images, work, "post-dump", "\n".join(copying))
+    command += [*_DUMP_OPTIONS, "--ghost-limit", _LARGEST_DELETED_FILE, "--tree", str(pid)]
+    command += [f"--external=unix[{inode}]" for inode in outside_sockets]
+    # A CRIU that is stopped halfway can take the tree with it, so nothing may cut it short.
+    with Deferred(), open(work / "printed", "wb") as printed:
+        options |= {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": printed}
+        running = subprocess.Popen(command, start_new_session=True, **options)
+        try:
+            running.wait()
+        finally:
+            running.wait()
+    if running.returncode:
+        raise _failure("save", (work / "printed").read_bytes())
+
+
+class Restore:
+    """A CRIU that restores a tree, and then stays as its parent until all of it has ended.
+
+    It is not our child. With `new_pids`, it is the first process of a new pid namespace.
+    """
+
+    def __init__(
+        self, criu: str, images: Path, work: Path, provided: Mapping[str, int], new_pids: bool
+    ) -> None:
+        command = _command(criu, "restore", images, work, "post-resume", f"echo {_READY}")
+        command += [f"--inherit-fd=fd[{fd}]:{path[1:]}" for path, fd in provided.items()]
+        # It waits for a line, so that nothing runs before the caller knows what to clean up.
+        # The line comes by way of stderr, since a job in the background has no stdin.
+        detached = 'exec 2<&0; (read -r go <&2 && exec "$@" 2>&1) & echo $!'
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", detached, "sh", *_NEW_PIDS * new_pids, *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd="/",
+            pass_fds=[*provided.values()],
+            start_new_session=True,
+        )
+        assert self._shell.stdout
+        said = self._shell.stdout.readline()
+        self._shell.wait()
+        if not said.strip().isdigit() or not (found := procfs.stat(int(said))):
+            raise _failure("start", said)
+        self.pid, self.started = int(said), found.started
+
+    def finish(self) -> None:
+        """Let it run, and wait until the tree does."""
+        assert self._shell.stdin and self._shell.stdout
+        with self._shell:
+            self._shell.stdin.write(b"go\n")
+            self._shell.stdin.close()
+            printed = b""
+            for line in self._shell.stdout:
+                if line.strip() == _READY.encode():
+                    return
+                printed += line
+        raise _failure("start", printed)
+
+
+def kill(pids: Sequence[int]) -> None:
+    """Kill the processes, and wait a while for them to give up what they hold."""
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    deadline = time.monotonic() + _DYING_S
+    for pid in pids:
+        while len(procfs.numbered(f"/proc/{pid}/task")) > 1 or _lives(pid):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.005)
+
+
+def _lives(pid: int) -> bool:
+    return (found := procfs.stat(pid)) is not None and found.state not in "ZX"
+
+
+def abandon(pid: int, started: int) -> None:
+    """Kill what the `Restore` with that pid has made. It then ends by itself."""
+    deadline = time.monotonic() + _DYING_S
+    while (found := procfs.stat(pid)) and found.started == started and _lives(pid):
+        if time.monotonic() > deadline:
+            return kill([pid])
+        kill(procfs.descendants(pid))
+        time.sleep(0.005)

@@ -1,0 +1,22 @@
+"""What can go wrong with a snapshot."""
+
+from ckptscope.checkpoint.errors import Refused
+from ckptscope.errors import Error
+
+
+class Damaged(Refused):
+    """A file of the store is missing, cut short or changed."""
+
+    code = "damaged"
+
+
+class Mismatch(Refused):
+    """This machine, or this version of ckptscope, cannot run the snapshot."""
+
+    code = "mismatch"
+
+
+class CriuFailed(Error):
+    """CRIU is missing, or could not do its part."""
+
+    code = "criu"

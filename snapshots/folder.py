@@ -1,0 +1,173 @@
+"""A store's folder: what lies where, its lock, and changes that survive a crash.
+
+Writers and starters share the lock, and only a sweep holds it alone. So a chunk is safe from the
+moment that a writer finds it until a manifest names it.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ckptscope.checkpoint.errors import Busy, Refused
+from ckptscope.errors import Error, UsageError
+from ckptscope.text import printable
+
+NAME = re.compile(r"\w[\w.@:+-]{0,127}", re.ASCII)
+_DRAFT = ".draft-"
+_PATIENCE_S = 60.0
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, and return whether this system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = _AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second)
+    return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0
+
+
+def names_in(path: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except FileNotFoundError:
+        return []
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.key = self.path / "key"
+        self.chunks, self.images = self.path / "chunks", self.path / "images"
+        self.drafts, self.snapshots = self.path / "drafts", self.path / "snapshots"
+
+    def __str__(self) -> str:
+        return printable(str(self.path))
+
+    def check_exists(self) -> None:
+        """An empty folder counts as an empty store."""
+        names = {*names_in(self.path)} - {"lock"} if self.path.is_dir() else None
+        if names is None or (names and not names & {"key", "chunks", "snapshots"}):
+            raise Error(f"There is no store at {self}. Check the path.", code="not_found")
+
+    def snapshot_names(self) -> list[str]:
+        return [*filter(NAME.fullmatch, names_in(self.snapshots))]
+
+    def image_names(self) -> list[str]:
+        return [*filter(NAME.fullmatch, names_in(self.images))]
+
+    def place_of(self, name: str) -> Path:
+        """Return where a snapshot of that name is, or would be."""
+        if not NAME.fullmatch(name):
+            raise UsageError(
+                f"{name!r} cannot name a snapshot. Use up to 128 letters, digits and _.@:+-, "
+                "and start with a letter or a digit."
+            )
+        return self.snapshots / name
+
+    def not_found(self, name: str) -> Error:
+        there = ", ".join(self.snapshot_names()) or "none"
+        return Error(f"The store {self} has no snapshot {name}. It has: {there}.", code="not_found")
+
+    def _open_lock(self) -> int:
+        path, flags = self.path / "lock", os.O_NOFOLLOW | os.O_NONBLOCK
+        with suppress(OSError):  # whoever owns the store must be able to take it
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            with suppress(OSError):
+                os.fchown(fd, self.path.stat().st_uid, -1)
+            return fd
+        try:
+            return os.open(path, os.O_RDWR | flags)
+        except OSError as error:
+            if error.errno != errno.EROFS:
+                raise
+        return os.open(path, os.O_RDONLY | flags)
+
+    @contextmanager
+    def locked(self, alone: bool = False, patience_s: float = _PATIENCE_S) -> Iterator[None]:
+        fd, deadline = self._open_lock(), time.monotonic() + patience_s
+        with ExitStack() as stack:
+            stack.callback(os.close, fd)
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(fd, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+                    break
+                if time.monotonic() >= deadline:
+                    raise Busy(f"The store {self} is in use. Try again later.")
+                time.sleep(0.02)
+            stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child may share it
+            yield
+
+    def _new_draft_name(self) -> Path:
+        return self.snapshots / f"{_DRAFT}{os.urandom(8).hex()}"
+
+    def draft_names(self) -> list[str]:
+        return [name for name in names_in(self.snapshots) if name.startswith(_DRAFT)]
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """Give a new private folder, which is gone after the block unless it was published."""
+        self.snapshots.mkdir(0o700, exist_ok=True)
+        self.check_ours(self.snapshots)
+        path = self._new_draft_name()
+        path.mkdir(0o700)
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def check_ours(self, path: Path) -> None:
+        """A snapshot says what runs and as whom, so nobody else may have had a hand in it."""
+        found = path.stat()
+        if found.st_uid not in (0, os.geteuid()) or found.st_mode & 0o022:
+            raise Refused(
+                f"Other users can change {printable(str(path))}, and so could run anything with "
+                "your rights. If you trust what is in it, make it yours and private."
+            )
+
+    def taken(self, name: str) -> Refused:
+        return Refused(
+            f"The store {self} has a snapshot {name} already. Choose another name, or replace it.",
+            code="exists",
+            options=["replace"],
+        )
+
+    def publish(self, draft: Path, name: str, replace: bool) -> None:
+        """Make the draft the snapshot of that name, in one step and only once it is on disk."""
+        for path in draft.iterdir():
+            path.chmod(0o600)
+            sync(path)
+        for path in (draft, self.path, self.path.parent):
+            sync(path)
+        place = self.place_of(name)
+        try:
+            draft.rename(place)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            if not replace:
+                raise self.taken(name) from None
+            if not _exchange(draft, place):
+                raise Error(
+                    f"The file system of {self} cannot replace a snapshot in one step. "
+                    f"Choose another name, or remove {name} first."
+                ) from None
+        sync(self.snapshots)
+
+    def withdraw(self, name: str) -> None:
+        """Turn a snapshot into a draft, which the next sweep removes."""
+        self.place_of(name).rename(self._new_draft_name())
+        sync(self.snapshots)

@@ -1,0 +1,64 @@
+"""Long work: sharing it between threads, and telling the caller how far it is."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+Progress = Callable[
+    [str, int, int], None
+]  # the step, its bytes so far, and of how many (0: unknown)
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_FEWEST_THREADS, _MOST_THREADS = 8, 32  # they wait for the disk too
+_PERIOD_S = 0.25
+
+
+def ignore(step: str, done: int, total: int) -> None:
+    """Take the place of a `Progress` that was not given."""
+
+
+def threads() -> int:
+    return min(max(len(os.sched_getaffinity(0)), _FEWEST_THREADS), _MOST_THREADS)
+
+
+def in_parallel(
+    work: Callable[[_Item], _Result],
+    items: Sequence[_Item],
+    bytes_of: Callable[[_Item], int],
+    step: str,
+    progress: Progress,
+) -> list[_Result]:
+    """Return the result of `work` for each item, in order."""
+    results, done, total = [], 0, sum(map(bytes_of, items))
+    pool = ThreadPoolExecutor(threads())
+    try:
+        for item, result in zip(items, pool.map(work, items), strict=True):
+            results.append(result)
+            done += bytes_of(item)
+            progress(step, done, total)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
+
+
+@contextmanager
+def watching(step: str, measure: Callable[[], int], progress: Progress) -> Iterator[None]:
+    """During the block, another thread reports by how much `measure` has grown."""
+    over, first = threading.Event(), measure()
+
+    def watch() -> None:
+        while not over.wait(_PERIOD_S):
+            progress(step, max(0, measure() - first), 0)
+
+    progress(step, 0, 0)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()

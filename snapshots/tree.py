@@ -1,0 +1,71 @@
+"""What /proc says about a process tree that is about to be saved."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.host import procfs
+
+_SHARED_MEMORY = "/dev/shm/"
+_NAMESPACES = {"pid": "pid", "mnt": "mount", "net": "network"}
+
+
+def check(pids: Sequence[int]) -> None:
+    """Refuse a tree, given from its root down, that CRIU could not bring back beside us."""
+    refusal = f"Cannot save {pids[0]}"
+    if os.getpid() in pids:
+        raise Refused(f"{refusal}: we are part of its tree. Do it from another process.")
+    if pids[0] == 1:
+        raise Refused(
+            f"{refusal}: it is the first process of its container. Start the program under an "
+            "init, such as `tini` or a shell, and save the program."
+        )
+    for pid in pids:
+        for kind, word in _NAMESPACES.items():
+            with suppress(FileNotFoundError):
+                if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+                    raise Refused(
+                        f"{refusal}: process {pid} is in another {word} namespace. Nothing was "
+                        f"changed. Save it from inside, as with `nsenter --all --target {pid}`."
+                    )
+        if (tracer := procfs.status(pid).get("TracerPid", "0")) != "0":
+            raise Refused(f"{refusal}: process {tracer} traces {pid}, so CRIU cannot. Detach it.")
+
+
+def outside_sockets(root: int) -> list[int]:
+    """Return the inodes of the root's standard streams that are sockets, as under systemd."""
+    streams = [to for fd, to in procfs.descriptors(root).items() if fd < 3]
+    return sorted({int(to[8:-1]) for to in streams if to.startswith("socket:[")})
+
+
+def has_own_terminal(pids: Sequence[int]) -> bool:
+    return any(to.endswith("/ptmx") for pid in pids for to in procfs.descriptors(pid).values())
+
+
+def _held_files(pid: int) -> Iterator[tuple[str, str]]:
+    for fd, path in procfs.descriptors(pid).items():
+        yield path, f"/proc/{pid}/fd/{fd}"
+    for mapping in procfs.mappings(pid):
+        if mapping.permissions.endswith("s"):
+            yield mapping.path, f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"
+
+
+def shared_memory(pids: Sequence[int]) -> dict[str, str]:
+    """Return the named shared memory and semaphores: by path, where /proc lets us read each.
+
+    CRIU leaves their content out, and would have all replicas share it with the original.
+    """
+    found = {}
+    for path, source in (held for pid in pids for held in _held_files(pid)):
+        if path.startswith(_SHARED_MEMORY):
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG(os.stat(source).st_mode):
+                    found[path.removesuffix(" (deleted)")] = source
+    return found
+
+
+def bytes_moved(pids: Sequence[int], direction: str) -> int:
+    """Return how much the processes have read (`rchar`) or written (`wchar`)."""
+    return sum(procfs.numbers(f"/proc/{pid}/io").get(direction, 0) for pid in pids)
