@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-Progress = Callable[
-    [str, int, int], None
-]  # the step, its bytes so far, and of how many (0: unknown)
+# It gets the step, its bytes so far, and how many there will be, or 0 if that is unknown.
+Progress = Callable[[str, int, int], None]
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -75,8 +75,11 @@ def _failure(verb: str, printed: bytes) -> CriuFailed:
     lines = [line for line in said.splitlines() if "Error (" in line and _HARMLESS not in line]
     lines = lines or said.splitlines()[-2:]
     errors = [printable(re.sub(r".*Error \(.*?\): ", "", line)) for line in lines[:_MOST_ERRORS]]
+    message = "\n  ".join([f"CRIU could not {verb} the processes. It said:", *errors])
+    if "Can't get 1:16 opt" in said:
+        message += "\nOn Linux 6.16 and later, a program with a TCP socket needs CRIU 4.2."
     return CriuFailed(
-        "\n  ".join([f"CRIU could not {verb} the processes. It said:", *errors]),
+        message,
         code="no_room" if re.search("No space left|quota exceeded", said) else None,
     )
 
