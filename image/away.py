@@ -18,6 +18,7 @@ from ckptscope.checkpoint.driver import control, store
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.errors import Error
 from ckptscope.image.memory import Memory
+from ckptscope.snapshots import formats
 from ckptscope.text import MIB, size
 
 CHUNK = 2 * MIB
@@ -133,7 +134,6 @@ class Away:
     def _kept_bytes(self, chunk: _Chunk) -> bytes:
         if self._places:
             return bytes(self._read(self._places + chunk.place, chunk.length))
-        from ckptscope.snapshots import formats
 
         name = formats.Chunk(chunk.digest, chunk.length, chunk.encoding).name
         return bytes(formats.read_sealed(self._store / name, formats.CHUNK_MAGIC)[: chunk.length])

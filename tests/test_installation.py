@@ -58,5 +58,5 @@ def test_another_command_says_what_it_lacks(world, bare):
 
 
 def test_the_operating_api_loads_no_other_package():
-    names = ["Process", "Job", "Error", "launch", "Status", "processes", "doctor"]
+    names = ["Process", "Job", "Error", "launch", "Status", "processes", "doctor", "Store"]
     assert subprocess.check_output([sys.executable, "-c", THIRD_PARTY, *names]) == b"ckptscope\n"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ckptscope.checkpoint.accelerator.attach import find_shim, shim_status
 from ckptscope.checkpoint.accelerator.options import Size, byte_count
-from ckptscope.checkpoint.driver import control
+from ckptscope.checkpoint.driver import control, store
 from ckptscope.checkpoint.driver.hold import holding
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import NoRoom, Refused
 from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.host.log import INFO, log
 from ckptscope.text import MIB, size
@@ -71,12 +71,13 @@ def await_background(pid: int) -> control.ShimStatus:
 
 
 def _refusal(pid: int, what: str, why: str, status: control.ShimStatus) -> Refused:
-    problem = f"Cannot {what} in process {pid}: {why}. Nothing was changed."
+    problem = f"Cannot {what} in process {pid}: {why}."
     if status.staging_bytes or status.direct.away:
         return Refused(
             f"{problem} Resume it first.", code="wrong_state", command="resume", pids=[pid]
         )
-    return Refused(problem)
+    kind = NoRoom if "not enough free" in why else Refused
+    return kind(f"{problem} The program is unharmed.")
 
 
 def prepare(pid: int, length: int | None = None) -> int:
@@ -91,7 +92,9 @@ def prepare(pid: int, length: int | None = None) -> int:
 
 def _copy_ahead(pid: int) -> tuple[int, int]:
     """Return the bytes of which there is a copy now, and those that crossed the link."""
-    if not has_direct_path(_accelerated(pid)):
+    status = _accelerated(pid)
+    stored = store.parse(status.fields)
+    if not has_direct_path(status) or (stored and stored.folder):  # a store takes no copy in RAM
         return 0, 0
     status = shim_status(pid, {"COPY_AHEAD": "1"})
     if why := status.direct.why_not_copied:

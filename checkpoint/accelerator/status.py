@@ -1,15 +1,20 @@
 """What the shim in a process has done, and is set to do."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ckptscope.checkpoint.accelerator.attach import check_pipe_is_used
-from ckptscope.checkpoint.driver import control, guard_status, store
+from ckptscope.checkpoint.driver import control, guard_status, service, store
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.direct_status import DirectOutcome
 from ckptscope.checkpoint.driver.glance import glance
 from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.errors import NoProcess
+
+_MOST_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -133,6 +138,14 @@ def _plain(value: Any) -> Any:
     return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
+def direct_outcomes(shim: control.ShimStatus) -> dict[str, DirectOutcome]:
+    """Return what the direct path did last. If it then stood aside, its restore is out of date."""
+    outcomes = dict(shim.direct.outcomes)
+    if (out := outcomes.get("checkpoint")) and out.why_not:
+        outcomes.pop("restore", None)
+    return outcomes
+
+
 def _direct(shim: control.ShimStatus) -> Direct | None:
     found = shim.direct
     if not (found.enabled or found.tracked_bytes or found.outcomes):
@@ -145,7 +158,7 @@ def _direct(shim: control.ShimStatus) -> Direct | None:
         host_bytes=found.host_bytes,
         parked=found.parked,
         refused_call=found.refused_call,
-        phases=found.outcomes,
+        phases=direct_outcomes(shim),
     )
 
 
@@ -171,24 +184,22 @@ def _store(shim: control.ShimStatus) -> Stored | None:
     return Stored(found.folder, bool(found.image), *amounts, found.why_not or None)
 
 
-def _last_phase(shim: control.ShimStatus) -> str | None:
-    """Parking moves memory without a phase of the driver's, so only the direct path knows of it."""
-    if shim.direct.parked:
-        return "checkpoint"
-    return shim.last_phase or ("restore" if "restore" in shim.direct.outcomes else None)
-
-
 def _of_shim(pid: int, state: State, shim: control.ShimStatus) -> Status:
-    last = _last_phase(shim)
-    staged = None if shim.direct.parked else shim.outcomes.get(last or "")
-    moved = shim.direct.outcomes.get(last or "")
+    last, phases, direct = shim.last_phase, shim.outcomes, direct_outcomes(shim)
+    refill_failed = "restore" in direct and direct["restore"].why_not
+    was_parked = shim.direct.parked and not refill_failed
+    # Parking moves memory with no phase of the driver's, so the staging path's are of older cycles.
+    if was_parked or shim.fields.get("direct.alone") == "1" or (not last and "restore" in direct):
+        last, phases = "checkpoint" if was_parked else "restore", {}
+    staged, moved = phases.get(last or ""), direct.get(last or "")
     direct_bytes = moved.total_bytes if moved and not moved.why_not else 0
     if shim.invalid_setting:
         why_not: str | None = f"{shim.invalid_setting} has an invalid value"
     elif direct_bytes:
         why_not = None
     else:
-        why_not = staged.why_not if staged else "there has been no checkpoint yet"
+        outcome = staged or moved
+        why_not = outcome.why_not if outcome else "there has been no checkpoint yet"
     return Status(
         pid=pid,
         state=state,
@@ -199,7 +210,7 @@ def _of_shim(pid: int, state: State, shim: control.ShimStatus) -> Status:
         why_not=why_not,
         kept_bytes=shim.kept_bytes,
         huge_pages_disabled=shim.huge_pages_disabled,
-        phases=shim.outcomes,
+        phases=phases,
         recording=(shim.record_folder or None) if not shim.record_errno else None,
         store=_store(shim),
         direct=_direct(shim),
@@ -225,3 +236,15 @@ def read(pid: int) -> Status:
         why_not = "the shim cannot be asked until the driver has finished its step"
         return Status(pid, state, shim=control.is_loaded(pid), why_not=why_not, busy=True)
     return Status(pid, state, why_not=_why_no_shim(pid))
+
+
+def read_tree(pid: int) -> list[Status]:
+    """Return the status of every CUDA process at or below `pid`, asking all of them at once."""
+
+    def if_alive(member: int) -> Status | None:
+        with suppress(NoProcess):
+            return read(member)
+        return None
+
+    with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+        return [*filter(None, pool.map(if_alive, service.members([pid], tree=True)))]

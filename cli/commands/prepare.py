@@ -38,7 +38,8 @@ def _one(pid: int, args: Namespace) -> prepare.Prepared:
             f"Process {pid} copied {size(done.copied_bytes)} ahead in "
             f"{duration(done.seconds * 1e9)}; {size(done.moved_bytes)} crossed the link."
         )
-    note(f"Process {pid} has {size(done.buffer_bytes)} ready.")
+    if done.buffer_bytes or not done.copied_bytes:
+        note(f"Process {pid} has {size(done.buffer_bytes)} ready.")
     return done
 
 

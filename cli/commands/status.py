@@ -10,7 +10,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
 from ckptscope.checkpoint.accelerator import status
-from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.direct_status import DirectOutcome
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import print_json
@@ -24,8 +23,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _staging(found: status.Status) -> Iterator[str]:
+    direct_phases = found.direct.phases if found.direct else {}
+    shared = [name for name, phase in direct_phases.items() if not phase.why_not]
     for name, phase in found.phases.items():
-        subject = f"The rest of its last {name}" if found.direct else f"Its last {name}"
+        subject = f"The rest of its last {name}" if name in shared else f"Its last {name}"
         if phase.why_not:
             yield f"{subject} was not accelerated: {phase.why_not}."
         else:
@@ -122,7 +123,7 @@ def _lines(found: status.Status) -> Iterator[str]:
 
 
 def run(args: Namespace) -> None:
-    found = [status.read(pid) for pid in service.members([args.pid], args.tree)]
+    found = status.read_tree(args.pid) if args.tree else [status.read(args.pid)]
     if args.json:
         print_json([each.as_json() for each in found] if args.tree else found[0].as_json())
     else:

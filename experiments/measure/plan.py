@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ckptscope.checkpoint.accelerator.attach import shim_status
 from ckptscope.checkpoint.accelerator.loans import Loans
 from ckptscope.checkpoint.accelerator.prepare import await_background, drop_buffer, has_direct_path
+from ckptscope.checkpoint.accelerator.status import direct_outcomes
 from ckptscope.checkpoint.driver.control import ShimStatus
 from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.errors import Refused
@@ -60,7 +61,7 @@ def _settings(was: ShimStatus, fast: bool, keep: bool, direct: bool) -> dict[str
 
 def _direct_totals(shims: Sequence[ShimStatus], phase: str) -> dict[str, int | str | None]:
     """Bytes add up over the processes. Times do not, since they run side by side."""
-    outcomes = [shim.direct.outcomes[phase] for shim in shims if phase in shim.direct.outcomes]
+    outcomes = [each[phase] for each in map(direct_outcomes, shims) if phase in each]
     totals: dict[str, int | str | None] = {}
     for name in outcomes[0]._fields if outcomes else ():
         values = [getattr(outcome, name) for outcome in outcomes]

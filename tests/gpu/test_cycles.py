@@ -22,11 +22,9 @@ def ckptscope(*arguments):
 
 def test_every_mode_keeps_the_data():
     found = ckptscope("cycle", "--size", "300000007", "--compare", "--repeat", 1, "--json")
-    assert [(c["mode"], c["verified"]) for c in found["cycles"]] == [
-        ("stock", True),
-        ("fast", True),
-        ("kept", True),
-    ]
+    print(found["modes"], found["warnings"])
+    modes = ["stock", "fast", "kept", "direct", "direct-kept"]
+    assert [(c["mode"], c["verified"]) for c in found["cycles"]] == [(m, True) for m in modes]
     assert found["dropped"] == 0
 
 

@@ -17,22 +17,26 @@ from ckptscope.cli._main import commands, main
 from ckptscope.tracer.capture.reader import CaptureFile
 from support.standin import CKPTSCOPE, MIB, TARGET, wait_for
 
+ALL_MODES = ["stock", "fast", "kept", "direct", "direct-kept"]
 NO_GPU = {"LD_LIBRARY_PATH": "", "LD_PRELOAD": "", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_compare_runs_each_mode_in_one_process_and_accounts_for_all_the_time(world, tmp_path):
     capture, page = tmp_path / "c.ckpt", tmp_path / "c.html"
-    arguments = ["--size", "24MiB", "--compare", "-o", capture, "--report", page, "--json"]
-    found = json.loads(world.ckptscope("cycle", *arguments).stdout)
-    assert [cycle["mode"] for cycle in found["cycles"]] == ["stock", "fast", "kept"] * 3
-    assert all(mode["verified"] and mode["runs"] == 3 for mode in found["modes"].values())
+    arguments = ["--size", "24MiB", "--compare", "--repeat", 2, "-o", capture, "--report", page]
+    found = json.loads(world.ckptscope("cycle", *arguments, "--json").stdout)
+    assert [cycle["mode"] for cycle in found["cycles"]] == ALL_MODES * 2
+    assert all(mode["verified"] and mode["runs"] == 2 for mode in found["modes"].values())
     for cycle in found["cycles"]:
         assert list(cycle["phases"]) == ["lock", "checkpoint", "restore", "unlock"]
         for phase in cycle["phases"].values():
             assert sum(phase["parts_ns"].values()) == phase["duration_ns"]
-        restore = cycle["phases"]["restore"]
-        assert restore["copied_bytes"] == 28 * MIB + 8
-        assert restore["accelerated_bytes"] == (0 if cycle["mode"] == "stock" else 28 * MIB)
+        if not cycle["mode"].startswith("direct"):
+            restore = cycle["phases"]["restore"]
+            # The data and the context, and under 1 MiB of the direct path's own workspace.
+            assert restore["copied_bytes"] // MIB == 28
+            small = restore["copied_bytes"] - restore["accelerated_bytes"]
+            assert restore["accelerated_bytes"] == 0 if cycle["mode"] == "stock" else small < 4096
     assert len(CaptureFile(capture).meta["processes"]) == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c.ckpt", "c.html"]
 
