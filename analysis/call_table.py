@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.analysis.distinct import Distinct
+from ckptscope.analysis.distinct import Distinct, read_ahead
 from ckptscope.analysis.selection import Chosen
 from ckptscope.decoders.call import Call, Payload
 from ckptscope.decoders.phases import RUNNING
@@ -47,6 +47,22 @@ def _decoded(call: Call) -> tuple[Any, ...]:
     )
 
 
+class _Addressed:
+    """Gives a copy's arguments their address again. Later cycles copy to the same addresses."""
+
+    _MOST = 1 << 17  # both ways for 128 GiB
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], dict[str, int]] = {}
+
+    def __call__(self, args: dict[str, int], addr: int) -> dict[str, int]:
+        if (found := self._known.get(key := (addr, *args.values()))) is None:
+            if len(self._known) == self._MOST:
+                self._known.clear()
+            found = self._known[key] = dict(args, addr=addr)
+        return found
+
+
 def blocks(capture: CaptureFile, chosen: Chosen) -> Iterator[Columns]:
     """Yield the columns of a block of calls at a time. None is a missing value.
 
@@ -57,8 +73,9 @@ def blocks(capture: CaptureFile, chosen: Chosen) -> Iterator[Columns]:
         (p.name, at.cycle, at.mode) for p, at in zip(outline.phases, outline.places, strict=True)
     ]
     labels = np.array([*places, (RUNNING, None, None)], object)
-    distinct = Distinct(tables.select(capture.meta.get("driver")), _decoded)
-    for block in capture.blocks():
+    distinct = Distinct(tables.select(capture.meta.get("driver")), _decoded, with_pipe=True)
+    addressed = _Addressed()
+    for block in read_ahead(capture):
         indices = outline.timeline.indices(block.rows)
         picked = chosen.rows(block.rows, indices)
         rows, decoded = block.rows[picked], distinct.of(block, picked)
@@ -69,7 +86,7 @@ def blocks(capture: CaptureFile, chosen: Chosen) -> Iterator[Columns]:
         columns["duration_ns"] = rows["end_ns"].astype(np.int64) - columns["start_ns"]
         copies = rows["kind"] == Kind.COPY
         places_in_buffer = zip(columns["args"][copies], rows["addr"][copies].tolist(), strict=True)
-        columns["args"][copies] = [dict(args, addr=addr) for args, addr in places_in_buffer]
+        columns["args"][copies] = [addressed(args, addr) for args, addr in places_in_buffer]
         yield {name: columns[name] for name in COLUMNS}
 
 

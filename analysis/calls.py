@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import islice
 
 import numpy as np
@@ -23,6 +24,11 @@ from ckptscope.tracer.capture.records import Kind, Rows, join_rows
 FAILED = "failed"  # as a status: anything but success
 
 
+@lru_cache(maxsize=4096)
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name.upper(), pattern.upper()) for pattern in patterns)
+
+
 @dataclass(frozen=True)
 class Filter:
     """A call must pass every field that is set, by any one of its values."""
@@ -34,7 +40,7 @@ class Filter:
     undecoded: bool = False
 
     def has_name(self, name: str) -> bool:
-        return any(fnmatchcase(name.upper(), pattern.upper()) for pattern in self.names)
+        return _matches(name, tuple(self.names))
 
     def passes(self, call: Call) -> bool:
         if self.names and not (self.has_name(call.name) or self.has_name(call.escape or "")):

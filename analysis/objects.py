@@ -11,7 +11,7 @@ import numpy as np
 from ckptscope.analysis.allocations import place
 from ckptscope.analysis.breakdown import Breakdown, breakdowns
 from ckptscope.analysis.calls import Filter, maybe_named
-from ckptscope.analysis.distinct import Distinct, paused_collector
+from ckptscope.analysis.distinct import Distinct, paused_collector, read_ahead
 from ckptscope.analysis.outline import Outline
 from ckptscope.analysis.selection import Chosen, Selection
 from ckptscope.decoders.names import Namer
@@ -65,7 +65,7 @@ def _grown(capture: CaptureFile, outline: Outline) -> Tree:
     tree, namer = Tree(table), Namer(table, capture.paths)
     distinct, wanted = Distinct(table, tree.understand), Filter(names=tree.names)
     phase_names = np.array(outline.timeline.names, object)
-    for block in capture.blocks():
+    for block in read_ahead(capture):
         rows = block.rows[picked := maybe_named(block.rows, namer, wanted)]
         when = rows["start_ns"].tolist(), phase_names[outline.timeline.codes(rows)].tolist()
         events = distinct.of(block, picked)

@@ -176,7 +176,10 @@ class Tree:
     def _unmap(self, space: str, address: int, length: int) -> None:
         """Ends the mappings that start in the range."""
         live = self._mapped.setdefault((self._pid, space), {})
-        pages = range(address, address + length, 4096)
-        for start in list(live) if length >> 12 > len(live) else pages:
-            if start in live and address <= start < address + length:
-                live.pop(start).unmapped_ns = self._now.ns
+        end = address + length
+        if length >> 12 > len(live):
+            starts = [start for start in live if address <= start < end]
+        else:
+            starts = list(live.keys() & range(address, end, 4096))
+        for start in starts:
+            live.pop(start).unmapped_ns = self._now.ns

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ckptscope.analysis.diff.fields import Fields, Flattener
-from ckptscope.analysis.distinct import Distinct
+from ckptscope.analysis.distinct import Distinct, read_ahead
 from ckptscope.analysis.selection import Chosen
 from ckptscope.decoders.call import Call
 from ckptscope.decoders.phases import RUNNING
@@ -82,7 +82,7 @@ def ranks(capture: CaptureFile, chosen: Chosen, shapes: Shapes) -> list[Rank]:
     flattener = Flattener(table)
     distinct = Distinct(table, lambda call: shapes.number(call, flattener.fields(call)))
     pieces: dict[int, list[Integers]] = {}  # by the phase's index; then come those outside, by pid
-    for block in capture.blocks():
+    for block in read_ahead(capture):
         indices = outline.timeline.indices(block.rows)
         picked = chosen.rows(block.rows, indices) & ~np.isin(block.rows["kind"], _IGNORED)
         rows, indices = block.rows[picked], indices[picked]
