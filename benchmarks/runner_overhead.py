@@ -11,6 +11,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -48,7 +49,7 @@ PYTHON = [sys.executable, "-S", "-P"]
 def compare(name: str, times: list[list[float]]) -> None:
     other, ours = (statistics.median(each) * 1e3 for each in times)
     change = f"{ours - other:+6.1f} ms, {ours / other - 1:+.1%}"
-    print(f"{name:34} {other:7.1f} -> {ours:7.1f} ms  ({change})", flush=True)
+    print(f"{name:38} {other:7.1f} -> {ours:7.1f} ms  ({change})", flush=True)
 
 
 def cycles(pid: int, environments: list[dict[str, str]], count: int) -> None:
@@ -90,10 +91,10 @@ def main(other: str, count: str = "10") -> None:
     sources = (Path(other, "src").resolve(), Path(ckptscope.__file__).parents[1])
     if not (sources[0] / "ckptscope").is_dir():
         sys.exit(f"{other} is not a checkout of ckptscope.")
-    plain = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
-    environments = [plain | {"PYTHONPATH": str(source)} for source in sources]
     print(f"{sources[0]} -> {sources[1]}")
-    with Workload() as workload:
+    with Workload() as workload, tempfile.TemporaryDirectory() as bytecode:
+        plain = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        environments = [plain | {"PYTHONPATH": str(source)} for source in sources]
         workload.resize(1 << 20)
         cycles(workload.pid, environments, int(count))
         starts(workload.pid, environments, 2 * int(count))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ckptscope.checkpoint.driver import glance
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.transition import operations
@@ -43,6 +42,8 @@ class Process:
 
     def state(self) -> State:
         """Return the process's state within a second, even while it is in the middle of a step."""
+        from ckptscope.checkpoint.driver import glance
+
         return glance.state(self._client)
 
     def lock(self, timeout_ms: int | None = None, *, cancel: Event | None = None) -> Result:

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from ckptscope.cli._output import has_printed, note, prepare_streams, print_json
 from ckptscope.cli._remedies import use_flags_of, worded
+from ckptscope.cli._startup import quick_imports
 from ckptscope.errors import Error, UsageError, code_of
 
 TYPE_CHECKING = False
@@ -51,6 +52,17 @@ def _overview() -> argparse.ArgumentParser:
     return parser
 
 
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    """Measures the terminal itself: argparse would import `shutil` for that, on every start."""
+
+    def __init__(self, prog: str) -> None:
+        columns = os.environ.get("COLUMNS", "")
+        width = int(columns) if columns.isdecimal() else 0
+        with suppress(OSError):
+            width = width or os.get_terminal_size(1).columns
+        super().__init__(prog, width=(width or 80) - 2)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.print_usage(sys.stderr)
@@ -62,11 +74,12 @@ def _dispatch(argv: list[str]) -> int:
         overview = _overview()
         overview.parse_args(argv or ["--help"])
         overview.error("the command must come first")
-    command = importlib.import_module(f"ckptscope.cli.commands.{argv[0]}")
+    with quick_imports():
+        command = importlib.import_module(f"ckptscope.cli.commands.{argv[0]}")
     parser = _Parser(
         prog=f"ckptscope {argv[0]}",
         description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=_Formatter,
         allow_abbrev=False,
     )
     command.configure(parser)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ckptscope.checkpoint.host import nvml
 from support import standin
 
 
@@ -44,6 +45,13 @@ def world(standin_libraries, tmp_path_factory):
     world = standin.World(standin_libraries, tmp_path_factory.mktemp("world"))
     yield world
     world.close()
+
+
+@pytest.fixture
+def no_real_gpu(monkeypatch):
+    """Jobs in this process must not be judged by the machine's own GPUs."""
+    monkeypatch.setattr(nvml, "gpus", list)
+    monkeypatch.setattr(nvml, "lacks_persistence", bool)
 
 
 @pytest.fixture

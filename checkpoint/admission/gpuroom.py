@@ -3,11 +3,12 @@
 A restore that runs out of GPU memory is fatal: the process stays checkpointed for good.
 """
 
+from __future__ import annotations
+
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
 
 from ckptscope.checkpoint.admission import ledger, needs
 from ckptscope.checkpoint.driver.client import Client
@@ -15,6 +16,7 @@ from ckptscope.checkpoint.driver.devicemap import uuid_text
 from ckptscope.checkpoint.driver.pipe import GiveUp
 from ckptscope.checkpoint.errors import NoRoom, Refused
 from ckptscope.checkpoint.host import nvml
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 from ckptscope.text import MIB, size
 
 MARGIN = 32 * MIB  # for each process: what the driver takes and NVML does not charge to it

@@ -6,7 +6,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from ckptscope.checkpoint.admission import ledger, needs
 from ckptscope.checkpoint.driver.client import Client
@@ -15,6 +14,7 @@ from ckptscope.checkpoint.errors import NoRoom
 from ckptscope.checkpoint.host import cgroups, nvml, procfs
 from ckptscope.text import MIB, size
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ckptscope.checkpoint.driver.control import ShimStatus
 

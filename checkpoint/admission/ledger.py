@@ -4,6 +4,8 @@ A record says what a checkpointed process held. A claim says what a step in flig
 Without a usable folder there are neither, and the checks fall back on estimates.
 """
 
+from __future__ import annotations
+
 import fcntl
 import json
 import os
@@ -12,12 +14,15 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.errors import NoProcess, NotCuda
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import Error, UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 VARIABLE = "CKPTSCOPE_RUNTIME_DIR"
 _VERSION = 2

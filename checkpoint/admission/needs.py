@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptscope.checkpoint.admission import ledger, visibility
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 from ckptscope.errors import UsageError
 from ckptscope.text import MIB
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from ckptscope.checkpoint.driver.control import ShimStatus
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC

@@ -1,11 +1,13 @@
 """Whether the shim will be able to spill. If it is not, it keeps the whole image in memory."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import stat
-from typing import NamedTuple
 
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
 _IN_MEMORY = (0x01021994, 0x858458F6)  # statfs types: tmpfs and ramfs
 _CAP_DAC_OVERRIDE = 1 << 1

@@ -4,8 +4,9 @@ A message rides in the unused tail of a get-state command, and the shim appends 
 driver's reply. So it needs the same permission as a checkpoint, and is harmless without a shim.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from ckptscope.checkpoint.driver import direct_status, guard_status
 from ckptscope.checkpoint.driver.direct_status import DirectStatus
@@ -13,6 +14,7 @@ from ckptscope.checkpoint.driver.guard_status import GuardStatus
 from ckptscope.checkpoint.driver.pipe import Connection, GiveUp
 from ckptscope.checkpoint.driver.protocol import COMMAND_SIZE, SHIM_LIBRARY, Op, command
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 from ckptscope.errors import Error
 
 LIBRARY = SHIM_LIBRARY

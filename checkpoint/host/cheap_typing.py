@@ -1,6 +1,6 @@
-"""`typing.NamedTuple` for the path of a state query: `typing` takes longer to import than it all.
+"""`typing.NamedTuple` for the path of a state change: `typing` takes longer to import than it all.
 
-Fields only: no defaults and no methods. The module must postpone its annotations.
+The module that uses this must postpone its annotations.
 """
 
 from collections import namedtuple
@@ -16,9 +16,11 @@ else:
         def __new__(cls, name, bases, body):
             if not bases:
                 return super().__new__(cls, name, bases, body)
-            made = namedtuple(name, body["__annotations__"], module=body["__module__"])
-            made.__doc__ = body.get("__doc__", made.__doc__)
-            made.__annotations__ = body["__annotations__"]
+            fields = body["__annotations__"]
+            defaults = [body[field] for field in fields if field in body]
+            made = namedtuple(name, fields, defaults=defaults, module=body["__module__"])
+            for key in body.keys() - fields.keys():
+                setattr(made, key, body[key])
             return made
 
     class NamedTuple(metaclass=_Maker):

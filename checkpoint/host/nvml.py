@@ -1,9 +1,16 @@
 """What NVML knows about the GPUs. Whatever it cannot tell us is None or empty, never an error."""
 
+from __future__ import annotations
+
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _NOT_AVAILABLE = 2**64 - 1
 _MAX_PROCESSES = 1024

@@ -10,6 +10,7 @@ from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.errors import NoApi
 from ckptscope.checkpoint.host import procfs
+from ckptscope.cli._startup import quick_imports
 from ckptscope.errors import Error, UsageError
 
 HELP = """\
@@ -102,7 +103,8 @@ def _perform(operation: str, pid: int, given: dict[str, str]) -> None:
     if operation == "get-restore-tid":
         return print(service.service_thread(procfs.process_of(pid)).tid)
 
-    from ckptscope.checkpoint.process import Process
+    with quick_imports():
+        from ckptscope.checkpoint.process import Process
 
     process, force = Process(pid), _is_forced()
     if operation == "lock":

@@ -9,17 +9,13 @@ import subprocess
 import pytest
 
 from ckptscope import DriverError, Error, Job, Process
-from ckptscope.checkpoint.host import nvml
 from support.operating import actions, pids, start_several, states
 from support.standin import CKPTSCOPE, TARGET, wait_for
 
 SIZE = 3
 
 
-@pytest.fixture(autouse=True)
-def no_real_gpu(monkeypatch):
-    """Jobs in this process must not be judged by the machine's own GPUs."""
-    monkeypatch.setattr(nvml, "gpus", list)
+pytestmark = pytest.mark.usefixtures("no_real_gpu")
 
 
 def job_of(targets, **options):

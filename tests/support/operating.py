@@ -4,8 +4,11 @@ import json
 import os
 import shutil
 import struct
+import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from ckptscope import Process
 from ckptscope.checkpoint.driver import service
@@ -65,3 +68,24 @@ def settled_states(*targets):
     """Wait until no client or guardian has the targets any more, and return their states."""
     with holding([target.pid for target in targets], timeout_s=60):
         return [observe(Client(target.pid)) for target in targets]
+
+
+def ps(world, targets, *options):
+    """Run `ps` on the targets alone. Other tests' processes must not get its queries."""
+    code = f"""
+import sys
+from ckptscope.checkpoint.host import procfs
+from ckptscope.cli._main import main
+numbered, ours = procfs.numbered, {[target.pid for target in targets]}
+procfs.numbered = lambda at: [n for n in numbered(at) if at != "/proc" or n in ours]
+sys.exit(main(["ps", *{options}]))
+"""
+    return world.run([sys.executable, "-c", code], check=True).stdout
+
+
+def _can_unshare():
+    command = ["unshare", "--mount", "true"]
+    return shutil.which("unshare") and not subprocess.run(command, capture_output=True).returncode
+
+
+needs_namespaces = pytest.mark.skipif(not _can_unshare(), reason="cannot make a mount namespace")

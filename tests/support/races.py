@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ckptscope import Process
 from ckptscope.checkpoint.host import procfs
 from support.clients import Clients
-from support.operating import pids, settled_states
+from support.operating import pids, ps, settled_states
 from support.standin import CKPTSCOPE
 
 
@@ -63,6 +63,6 @@ def watch_a_suspend(card, target, meanwhile=lambda seen: None):
         meanwhile(seen)
         time.sleep(0.01)
     print(f"Seen: {dict(Counter(seen))}. The slowest answer took {slowest_s:.2f} s.")
-    print(card.ckptscope("ps").stdout)
+    print(ps(card, [target]))
     card.ckptscope("resume", "--pid", target.pid)
     assert "checkpointing" in seen and target.intact()

@@ -1,0 +1,112 @@
+"""Jobs whose members come, die, or were moved by a resume that failed."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from ckptscope import Job, NoProcess, State
+from ckptscope.checkpoint.accelerator.preload import library
+from ckptscope.checkpoint.driver.client import Client
+from support.operating import GPU0, GPU1, actions, pids, start_several, states
+from support.standin import CKPTSCOPE, TARGET, wait_for
+
+pytestmark = pytest.mark.usefixtures("no_real_gpu")
+
+
+class Launcher:
+    """A shell that starts a worker for each line that it reads."""
+
+    def __init__(self, world, workers):
+        script = 'while read line; do (sleep 999 | "$@"; true) & done'
+        self.popen = world.popen(["sh", "-c", script, "sh", *TARGET, 4])
+        self.pid, self.workers = self.popen.pid, []
+        for _ in range(workers):
+            self.add()
+
+    def add(self):
+        print(file=self.popen.stdin, flush=True)
+        self.workers.append(int(self.popen.stdout.readline()))
+
+    def kill(self):
+        client = Client(pid := self.workers.pop(0))
+        os.kill(pid, signal.SIGKILL)
+        wait_for(client.has_exited)
+        return pid
+
+
+def test_members_are_found_at_each_suspend_and_a_death_is_reported(world):
+    tree = Launcher(world, 2)
+    job = Job([tree.pid], tree=True)
+    tree.kill()
+    tree.add()
+    job.suspend()
+    assert job.states() == dict.fromkeys(tree.workers, "checkpointed") and job.pids == tree.workers
+    dead = tree.kill()
+    with pytest.raises(NoProcess, match=str(dead)):
+        job.resume()
+    rows = [(row["pid"], row["state"], row.get("code")) for row in job.report]
+    assert rows == [(dead, "exited", "not_found"), (tree.workers[0], "running", None)]
+    with job.suspended():
+        assert job.state() is State.CHECKPOINTED
+
+
+@pytest.mark.parametrize("as_tree", [True, False])
+def test_the_command_reports_a_death_and_resumes_the_rest(world, as_tree):
+    tree = Launcher(world, 2)
+    named = [word for pid in tree.workers for word in ("--pid", pid)]
+    job = ["--tree", "--pid", tree.pid] if as_tree else named
+    world.ckptscope("suspend", *job)
+    dead = tree.kill()
+    rows = json.loads(world.ckptscope("resume", *job, "--json", status=1).stdout)
+    found = {row["pid"]: (row["state"], row["code"]) for row in rows}
+    assert found == {dead: ("exited", "not_found"), tree.workers[0]: ("running", None)}
+    world.ckptscope("resume", *job, status=0 if as_tree else 1)
+
+
+def test_a_cycle_leaves_the_survivor_of_a_death_running(world):
+    world.env["LD_PRELOAD"] = f"{library()} {world.env['LD_PRELOAD']}"
+    tree = Launcher(world, 2)
+    world.faults("die-restore", pid=tree.workers[0])
+    errors = world.ckptscope("cycle", "--tree", "--pid", tree.pid, status=1).stderr
+    assert f"Process {tree.workers[0]} died" in errors
+    assert Client(tree.workers[1]).state() == "running"
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "gpu"),
+    [
+        (f"{GPU0}={GPU1}", f"{GPU0}={GPU1}", "1"),
+        (f"{GPU0}={GPU1},{GPU1}={GPU0}", f"{GPU0}={GPU1},{GPU1}={GPU0}", "1"),
+        (f"{GPU0}={GPU1}", None, "0"),
+    ],
+    ids=["the same map", "the same swap", "no map"],
+)
+def test_a_failed_move_does_not_split_the_job(world, first, again, gpu):
+    world.set("gpus", 2)
+    world.set("capacity", 1 << 30)
+    moved, failing = targets = start_several(world, 2)
+    world.ckptscope("suspend", *pids(targets))
+    world.faults("fail-restore", pid=failing.pid)
+    for _ in range(2):
+        world.ckptscope("resume", *pids(targets), "--sequential", "-d", first, status=1)
+    assert actions(world, moved)[2:] == ["restore", "checkpoint"] * 2
+    world.faults(pid=failing.pid)
+    world.ckptscope("resume", *pids(targets), *["-d", again] * bool(again))
+    assert [(world.folder / f"tenant.{t.pid}").read_text()[0] for t in targets] == [gpu] * 2
+    assert moved.intact() and failing.intact()
+
+
+def test_the_members_of_a_job_file_are_copied_one_at_a_time(world):
+    targets = [world.start(mib=4, env={"CUDA_CHECKPOINT_JOB_FILE": "/a/job"}) for _ in range(2)]
+    for verb, step in (("suspend", "checkpoint"), ("resume", "restore")):
+        world.faults(f"hold-{step}")
+        client = world.popen([*CKPTSCOPE, verb, *pids(targets)])
+        assert world.holding() == targets[0].pid
+        assert states(*targets) == [
+            f"{step.rstrip('e')}ing",
+            "locked" if verb == "suspend" else "checkpointed",
+        ]
+        world.faults()
+        assert client.wait(30) == 0
