@@ -12,7 +12,7 @@ import os
 import sys
 from contextlib import suppress
 
-from ckptscope.cli._output import has_printed, note, prepare_streams, print_json
+from ckptscope.cli._output import flush, has_printed, note, prepare_streams, print_json
 from ckptscope.cli._remedies import use_flags_of, worded
 from ckptscope.cli._startup import quick_imports
 from ckptscope.errors import Error, UsageError, code_of
@@ -133,9 +133,9 @@ def main(argv: list[str] | None = None) -> int:
         try:
             status = _dispatch_if_installed(argv)
         except SystemExit:  # after the help
-            sys.stdout.flush()
+            flush()
             raise
-        sys.stdout.flush()
+        flush()
         return status
     except BrokenPipeError:  # the reader has seen enough
         return 0

@@ -18,11 +18,11 @@ class _Stdout(io.FileIO):
 
     stops_command = False
     is_used = False
-    has_failed = False  # that is reported once, and not again when Python exits
+    failure: OSError | None = None  # it is reported once, and not again when Python exits
 
     def write(self, data: "ReadableBuffer", /) -> int:
         _Stdout.is_used = True
-        if self.has_failed:
+        if self.failure:
             return memoryview(data).nbytes
         try:
             return super().write(data)
@@ -31,8 +31,15 @@ class _Stdout(io.FileIO):
                 raise
             return memoryview(data).nbytes
         except OSError as error:
-            self.has_failed, error.filename = True, "stdout"
+            _Stdout.failure, error.filename = error, "stdout"
             raise
+
+
+def flush() -> None:
+    """Raise if stdout could not be written, also if somebody has swallowed that error since."""
+    sys.stdout.flush()
+    if _Stdout.failure:
+        raise _Stdout.failure
 
 
 def has_printed() -> bool:
@@ -43,7 +50,7 @@ def has_printed() -> bool:
 
 def prepare_streams() -> None:
     """Either may have been closed before we started, and stdout's reader may leave early."""
-    _Stdout.is_used = False
+    _Stdout.is_used, _Stdout.failure = False, None
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115

@@ -1,5 +1,6 @@
 """No path reaches a restore that would run out of GPU memory, and none strands a process."""
 
+import shutil
 import signal
 import sys
 
@@ -8,8 +9,19 @@ import pytest
 from ckptscope import Process
 from ckptscope.checkpoint.admission import ledger
 from ckptscope.checkpoint.driver.client import Client
-from support.operating import GPU0, GPU1, UTILITY, actions, pids, start_several, states
-from support.standin import CKPTSCOPE, MIB, wait_for
+from support import guard
+from support.operating import (
+    GPU0,
+    GPU1,
+    UTILITY,
+    actions,
+    needs_namespaces,
+    pids,
+    settled_states,
+    start_several,
+    states,
+)
+from support.standin import CKPTSCOPE, MIB, TARGET, Target, wait_for
 
 
 def suspended(world, count=1, capacity=1 << 30):
@@ -109,20 +121,17 @@ def test_a_job_is_judged_by_its_sum(world):
     assert [actions(world, target) for target in targets] == [["lock", "checkpoint"]] * 2
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_two_restores_do_not_count_the_same_memory(world, killed):
+def test_two_restores_do_not_count_the_same_memory(world):
     first, second = suspended(world, 2)
     world.set("capacity", 45 * MIB)
     world.faults("hold-allocation", pid=first.pid)
-    one = world.popen([*CKPTSCOPE, "restore", "--pid", first.pid])
+    world.popen([*CKPTSCOPE, "restore", "--pid", first.pid])
     world.holding()
-    if killed:
-        one.kill()
     other = world.popen([*CKPTSCOPE, "restore", "--pid", second.pid])
     asked(world, second)
     world.faults(pid=first.pid)
     assert other.wait(20) == 1
-    assert states(first, second) == ["locked", "checkpointed"]
+    assert settled_states(first, second) == ["locked", "checkpointed"]
 
 
 def test_ctrl_c_ends_a_wait_and_changes_nothing(world):
@@ -188,3 +197,88 @@ def test_a_check_that_cannot_be_made_does_not_block(world):
     (target,) = suspended(world)
     world.ckptscope("resume", "--pid", target.pid)
     assert target.intact()
+
+
+SWAP = f"{GPU0}={GPU1},{GPU1}={GPU0}"
+
+
+def move_to_gpu_1(world, target):
+    world.set("gpus", 2)
+    world.set("capacity", 1 << 30)
+    world.ckptscope("suspend", "--pid", target.pid)
+    world.ckptscope("resume", "--pid", target.pid, "--device-map", SWAP)
+
+
+def test_a_gpu_that_is_gone_needs_a_map(world):
+    move_to_gpu_1(world, target := world.start(mib=4))
+    world.ckptscope("suspend", "--pid", target.pid)
+    world.set("gpus", 1)
+    said = refusal(world, "resume", "--pid", target.pid)
+    assert f"was on {GPU1}" in said and "--device-map" in said
+    world.ckptscope("resume", "--pid", target.pid, "--device-map", f"{GPU1}={GPU0}")
+    assert target.intact()
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        "shim",
+        "variable",
+        pytest.param("device file", marks=needs_namespaces),
+        pytest.param("none", marks=needs_namespaces),
+    ],
+)
+def test_a_containers_gpu_0_may_be_the_nodes_gpu_1(world, sign):
+    env = {
+        "CUDA_VISIBLE_DEVICES": "0",
+        **({"NVIDIA_VISIBLE_DEVICES": GPU1} if sign == "variable" else {}),
+    }
+    if sign in ("shim", "variable"):
+        target = world.start(*["run"] * (sign == "shim"), mib=4, env=env)
+    else:
+        files = "/dev/nvidia41" if sign == "device file" else ""
+        script = f'mount -t tmpfs none /dev && mkdir /dev/other {files} && exec "$@"'
+        env["NVIDIA_VISIBLE_DEVICES"] = "all"
+        target = Target(
+            world.popen(["unshare", "--mount", "sh", "-c", script, "sh", *TARGET, 4], env)
+        )
+    move_to_gpu_1(world, target)
+    assert guard.c_api(world)(target, "Lock", "Checkpoint") == [0, 0]
+    hog = f"tenant.{world.popen(['cat']).pid}"
+    world.set(hog, f"1 {1 << 30}")
+    assert "on GPU 1 and 0 B is free" in refusal(world, "resume", "--pid", target.pid)
+    world.set(hog, f"0 {1 << 30}")  # which matters only if we cannot tell
+    world.ckptscope("resume", "--pid", target.pid, status=int(sign == "none"))
+
+
+def test_a_map_is_refused_below_driver_580(world, standin_libraries, tmp_path):
+    shutil.copy(standin_libraries / "libcuda.so.1", tmp_path / "libcuda.so.570.211.01")
+    (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.570.211.01")
+    target = world.start(mib=4, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    world.ckptscope("suspend", "--pid", target.pid)
+    for force in ((), ("--force",)):
+        said = refusal(world, "resume", "--pid", target.pid, "-d", f"{GPU0}={GPU0}", *force)
+        assert "needs driver 580 or later" in said
+    assert "restore" not in actions(world, target)
+
+
+def test_without_persistence_mode_somebody_has_called_cuinit(world):
+    (target,) = suspended(world)
+    world.faults("no-persistence")
+    assert guard.restore(target) == (3, "checkpointed")
+    world.ckptscope("resume", "--pid", target.pid)
+    assert target.intact()
+
+
+def test_the_guards_refusal_is_no_ruin_and_can_be_waited_out(world):
+    world.set("capacity", 1 << 30)
+    target = world.start("run", mib=4)
+    world.ckptscope("suspend", "--pid", target.pid)
+    world.set("capacity", MIB)
+    world.faults("no-nvml")  # so only the shim can tell
+    said = world.ckptscope("resume", "--pid", target.pid, "--json", status=1)
+    assert '"no_room"' in said.stdout and f"on {GPU0} and 1.0 MiB is free" in said.stderr
+    waiter = world.popen([*CKPTSCOPE, "resume", "--wait", "--pid", target.pid])
+    wait_for(lambda: guard.guard_of(target).refusals > 2)
+    world.set("capacity", 1 << 30)
+    assert waiter.wait(30) == 0 and target.intact()

@@ -114,7 +114,8 @@ class Card:
             return
         rows = done.json if isinstance(done.json, list) else [done.json]
         if done.status:
-            assert (codes := [row["code"] for row in rows if row["code"]]), done.out
+            codes = [row["code"] for row in rows if row["code"]]
+            assert codes, done.out
             self.tally[codes[0]] += 1
             return
         self.tally[verb] += 1

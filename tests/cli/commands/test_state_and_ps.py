@@ -24,6 +24,7 @@ def test_our_own_steps_are_named_while_they_last(world):
     target = world.start("run", mib=4)
     world.faults("hold-checkpoint")
     races.watch_a_suspend(world, target, lambda seen: "checkpointing" in seen and world.faults())
+    world.holding()  # which clears the sign of that one
     world.faults("hold-lock", "hold-checkpoint", "hold-restore")
     client = world.popen([*CKPTSCOPE, "watch", "--pid", target.pid])
     steps = {"lock": "locking", "checkpoint": "checkpointing", "restore": "restoring"}
