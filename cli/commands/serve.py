@@ -1,0 +1,114 @@
+"""Serve many models from few GPUs, behind one OpenAI-compatible endpoint.
+
+Each request goes to the server of its `model`, which is started or swapped in as needed. The log
+goes to stdout as JSON lines. SIGTERM or Ctrl-C lets the requests finish and stops the servers; a
+second one does not wait. It needs the extra `serve`. A file is at least:
+
+  models:
+    small:
+      cmd: llama-server --port ${PORT} -m small.gguf
+
+Example: ckptscope serve models.yaml --listen 127.0.0.1:8080
+"""
+
+import asyncio
+import dataclasses
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ckptscope import interrupts
+from ckptscope.cli._output import note
+from ckptscope.errors import Error
+
+_BACKLOG = 10_000  # lines of the log
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="the models, in YAML")
+    parser.add_argument(
+        "--listen", metavar="HOST:PORT", help="default: the file's `listen`, or 127.0.0.1:8080"
+    )
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="run the models on this Ray cluster (needs the extra ray)"
+    )
+    parser.add_argument(
+        "--no-auth", action="store_true", help="listen beyond loopback without an API key"
+    )
+    parser.add_argument("--check", action="store_true", help="only check the file")
+
+
+class _Log:
+    """Writes on a thread of its own, so that a reader who falls behind never holds up a request."""
+
+    def __init__(self) -> None:
+        self._events: queue.Queue[dict[str, Any] | None] = queue.Queue(_BACKLOG)
+        self._dropped = 0
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        if event["event"] == "listening":
+            note(f"Serving at {event['url']}/v1, with a live page at {event['url']}/")
+        elif event["event"] == "notice" and sys.stderr.isatty() and not sys.stdout.isatty():
+            note(event["message"])
+        try:
+            self._events.put_nowait(event | {"dropped": self._dropped} if self._dropped else event)
+            self._dropped = 0
+        except queue.Full:
+            self._dropped += 1
+
+    def close(self) -> None:
+        with suppress(queue.Full):
+            self._events.put_nowait(None)
+        self._writer.join(2)
+
+    def _write(self) -> None:
+        while event := self._events.get():
+            line = f"{json.dumps(event)}\n".encode()
+            with suppress(OSError):  # not through sys.stdout, whose lock we would hold at the exit
+                while line:
+                    line = line[os.write(sys.stdout.fileno(), line) :]
+
+
+def _require(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise Error(
+            f"This needs {', '.join(missing)}. In the checkout, run `pip install '.[{extra}]'`."
+        )
+
+
+def run(args: Namespace) -> None:
+    _require("serve", "aiohttp", "prometheus_client", "yaml")
+    if args.ray is not None:
+        _require("ray", "ray")
+    from ckptscope.serving import config
+    from ckptscope.serving.service import Service
+
+    listen = None if args.listen is None else config.parse_address(args.listen)
+    settings = config.load(args.file)
+    if args.check:
+        note(f"{args.file} is in order. Its models: {', '.join(settings.models)}")
+        return
+    settings = dataclasses.replace(settings, listen=listen or settings.listen)
+
+    log = _Log()
+    service = Service(settings, log, args.ray, args.no_auth)
+    signals = [each for each in interrupts.SIGNALS if signal.getsignal(each) != signal.SIG_IGN]
+
+    def take_signals() -> None:
+        for number in signals:
+            asyncio.get_running_loop().add_signal_handler(number, service.stop)
+
+    try:
+        asyncio.run(service.run(take_signals))
+    finally:
+        log.close()

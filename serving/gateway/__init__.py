@@ -1,0 +1,1 @@
+"""The HTTP endpoint: routing, limits, metrics and the live page."""

@@ -1,0 +1,1 @@
+"""Carrying out the scheduler's decisions on one machine."""

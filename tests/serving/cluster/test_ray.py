@@ -1,0 +1,111 @@
+"""Three real Ray nodes on this machine. One test, since a cluster takes long to start."""
+
+import http.client
+import json
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support import ray_cluster
+from support.gateway import kill_servers, model, text_of
+from support.operating import actions, start_several, states
+from support.standin import wait_for
+
+DRIVER = """
+import json, sys, ray, ckptscope
+from ckptscope.serving.cluster.job import ClusterJob
+ray.init(sys.argv[1], logging_level="error", log_to_driver=False)
+job = ClusterJob(json.loads(sys.argv[2]))
+for line in sys.stdin:
+    try:
+        print("done on", len(getattr(job, line.strip())()), flush=True)
+    except ckptscope.Error as error:
+        print(type(error).__name__, repr(str(error)), flush=True)
+"""
+
+pytestmark = [ray_cluster.needs_ray, pytest.mark.timeout(400)]
+
+
+@pytest.fixture
+def cluster(world):
+    with tempfile.TemporaryDirectory(dir="/tmp", prefix="r", ignore_cleanup_errors=True) as home:
+        cluster = ray_cluster.Cluster(world, Path(home), 3)
+        yield cluster
+        cluster.close()
+        kill_servers(Path(home))
+
+
+def test_a_cluster_runs_jobs_and_serves_through_the_loss_of_a_node(world, cluster, serve, tmp_path):
+    check_a_job_on_two_nodes(world, cluster)
+    models = {name: model(4, ttl=ttl) for name, ttl in zip("abc", (0.1, 0, 0), strict=True)}
+    for settings in models.values():
+        settings["concurrency"] = 1
+    gateway = serve(models, "--ray", cluster.address, env=cluster.env)
+    wait_for(lambda: len(gateway.ask("/status")["nodes"]) == 3, 120)
+    check_serving(gateway, cluster, tmp_path / "go")
+
+
+def check_a_job_on_two_nodes(world, cluster):
+    first, second = targets = start_several(world, 2)
+    pids = {node["id"]: [t.pid] for node, t in zip(cluster.nodes[1:], targets, strict=True)}
+    driver = world.popen(
+        [sys.executable, "-c", DRIVER, cluster.address, json.dumps(pids)], cluster.env
+    )
+
+    def ask(operation):
+        print(operation, file=driver.stdin, flush=True)
+        return driver.stdout.readline().strip()
+
+    world.set("result", 1)
+    world.faults("fail-lock", pid=second.pid)
+    assert ask("suspend").startswith(f"DriverError 'On node {cluster.nodes[2]['id'][:8]}: ")
+    assert actions(world, first) == ["lock", "unlock"] and states(*targets) == ["running"] * 2
+
+    world.faults(pid=second.pid)
+    assert ask("suspend") == "done on 2" and states(*targets) == ["checkpointed"] * 2
+    assert ask("resume") == "done on 2" and first.intact() and second.intact()
+
+    world.faults("hold-lock", pid=second.pid)  # and meanwhile the job's owner is killed
+    print("suspend", file=driver.stdin, flush=True)
+    wait_for(lambda: states(first) == ["locked"])
+    driver.kill()
+    wait_for(lambda: states(first) == ["running"], 60)
+    world.faults(pid=second.pid)
+    wait_for(lambda: states(second) == ["running"], 60)
+
+
+def check_serving(gateway, cluster, go):
+    def pid_of(name):
+        return gateway.ask("/v1/chat/completions", {"model": name})["id"]
+
+    pids = {name: pid_of(name) for name in "abc"}
+    nodes = {name: cluster.node_of(pid) for name, pid in pids.items()}
+    assert sorted(nodes.values()) == [0, 1, 2]
+    wait_for(lambda: gateway.row("a")["state"] == "host")
+    assert pid_of("a") == pids["a"]  # woken where it was, not started elsewhere
+
+    with gateway.stream("b", max_tokens=10**6, pause=0.01) as response:
+        response.readline()
+    wait_for(lambda: gateway.ask("/upstream/b/")["hangups"])
+
+    victim = next(name for name in "bc" if nodes[name])  # not on the head
+    streams = {name: gateway.stream(name, hold=str(go)) for name in "abc"}
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(pid_of, victim)
+        wait_for(lambda: gateway.row(victim)["waiting"] == 1)
+        cluster.kill(nodes[victim])
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            streams.pop(victim).read()
+        assert cluster.node_of(moved := waiting.result()) != nodes[victim]
+    go.touch()
+    assert [text_of(stream.read()) for stream in streams.values()] == ["ok ok ok "] * 2
+    assert len(gateway.events("node_lost")) == 1
+    assert [event["model"] for event in gateway.events("request", status=502)] == [victim]
+
+    gateway.popen.terminate()
+    assert gateway.popen.wait(100) == 0
+    assert not os.path.exists(f"/proc/{moved}")

@@ -1,0 +1,88 @@
+"""A model server for the gateway's tests. Usage: model_server.py PORT [MIB]
+
+With MIB it holds that much on the stand-in GPU, and checks it for every token, so that an answer
+blocks while the server is suspended and changes if its data does.
+"""
+
+import io
+import json
+import os
+import runpy
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+port, cuda = int(sys.argv[1]), None
+if len(sys.argv) > 2:
+    sys.argv[1], sys.stdin = sys.argv[2], io.StringIO()
+    cuda = runpy.run_path(Path(__file__).resolve().with_name("target.py"))
+seen = {"hangups": 0, "sent": 0, "healthy": True}
+one_at_a_time = threading.Lock()
+
+
+def token():
+    if not cuda:
+        return "ok "
+    with one_at_a_time:
+        cuda["call"]("cuCtxSetCurrent", cuda["context"])
+        return "damaged " if cuda["check"]() else "ok "
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def answer(self, value, status=200):
+        body = json.dumps(value).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        if self.path == "/health":
+            return self.answer({}, 200 if seen["healthy"] else 500)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path == "/v1/chat/completions":
+            return self.complete(json.loads(body))
+        seen["healthy"] &= self.path != "/fall-ill"
+        request = {"method": self.command, "path": self.path, "body": body.decode("latin-1")}
+        self.answer({**request, **seen, "headers": dict(self.headers), "env": dict(os.environ)})
+
+    do_POST = do_PUT = do_GET
+
+    def complete(self, request):
+        """Besides OpenAI's fields: `pause` between tokens, and `hold` until that file exists."""
+        count, head = request.get("max_tokens", 3), {"model": request["model"], "id": os.getpid()}
+        if not request.get("stream"):
+            message = {"role": "assistant", "content": "".join(token() for _ in range(count))}
+            return self.answer({**head, "choices": [{"index": 0, "message": message}]})
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        try:
+            for _ in range(count):
+                delta = {"content": token() * request.get("repeat", 1)}
+                self.event(json.dumps({**head, "choices": [{"index": 0, "delta": delta}]}))
+                time.sleep(request.get("pause", 0))
+                while not os.path.exists(request.get("hold", "/")):
+                    time.sleep(0.05)
+            self.event("[DONE]")
+            self.wfile.write(b"0\r\n\r\n")
+        except OSError:
+            seen["hangups"] += 1
+
+    def event(self, text):
+        line = f"data: {text}\n\n".encode()
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
+        seen["sent"] += len(line)
+
+    def log_message(self, *_):
+        pass
+
+
+ThreadingHTTPServer.request_queue_size = 1024
+ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()
