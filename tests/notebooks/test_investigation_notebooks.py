@@ -19,6 +19,7 @@ ENDINGS = {
     "3-protocol": "'101'",
     "4-speed": "of the floor",
 }
+BUNDLED_ONLY = {"5-libcuda-590": "15 of 15 cycles with 590 were verified"}
 PRIVATE = re.compile(rb"/(home|root|work|opt)/|GPU-(?!00112233)[0-9a-f]{8}-")
 
 
@@ -27,7 +28,7 @@ def plots(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
-@pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.parametrize("name", ENDINGS | BUNDLED_ONLY)
 def test_it_runs_without_a_gpu_and_is_committed_with_its_plots(name, monkeypatch):
     monkeypatch.setenv("CKPTSCOPE_LAB", "bundled")
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
@@ -35,7 +36,7 @@ def test_it_runs_without_a_gpu_and_is_committed_with_its_plots(name, monkeypatch
     NotebookClient(notebook, resources={"metadata": {"path": FOLDER}}).execute()
     assert plots(notebook) == committed > 0
     assert "Playing back a real run on NVIDIA" in notebook.cells[1].outputs[0].text
-    assert ENDINGS[name] in notebook.cells[-1].outputs[-1].text
+    assert (ENDINGS | BUNDLED_ONLY)[name] in notebook.cells[-1].outputs[-1].text
 
 
 @pytest.mark.parametrize("name", ENDINGS)
@@ -52,5 +53,5 @@ def test_the_bundled_data_names_no_machine():
     captures = [CaptureFile(path) for path in FOLDER.glob("data/*/*.ckpt")]
     texts = [json.dumps([capture.meta, capture.paths]).encode() for capture in captures]
     texts += [block.parts for capture in captures for block in capture.blocks()]
-    texts += [path.read_bytes() for path in FOLDER.glob("data/*/log.json")]
+    texts += [path.read_bytes() for path in FOLDER.glob("data/*/*.json")]
     assert captures and not [match[0] for text in texts if (match := PRIVATE.search(text))]
