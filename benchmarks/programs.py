@@ -156,16 +156,19 @@ def training() -> Program:
         batch = torch.randn(256, 4096)
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-4)
 
-    def step() -> None:
+    def gradients() -> None:
         optimiser.zero_grad()
         (model(batch) - batch).square().mean().backward()
-        optimiser.step()
         torch.cuda.synchronize()
 
-    step()
-    return Program(
-        lambda: [model(batch).detach().cpu().numpy()], lambda: [step() for _ in range(3)], step
-    )
+    def change() -> None:
+        for _ in range(3):
+            gradients()
+            optimiser.step()
+        torch.cuda.synchronize()
+
+    change()
+    return Program(lambda: [model(batch).detach().cpu().numpy()], change, gradients)
 
 
 def jax() -> Program:

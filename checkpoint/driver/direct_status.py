@@ -1,9 +1,11 @@
 """What the shim says about the direct path. A shim that predates it says nothing: all is zero."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from ckptscope.checkpoint.driver.devicemap import uuid_text
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
 
 class DirectOutcome(NamedTuple):

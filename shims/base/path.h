@@ -33,6 +33,7 @@ struct step {
     bool answered;       /* set in `before`, with `result`, to keep the action from the driver */
     const char *command; /* as the client sent it; valid in `before` */
     struct resources resources;
+    uint64_t held_bytes; /* on all GPUs, once the guard has seen a checkpoint; 0: unknown */
 };
 
 /* Every function may be NULL. */

@@ -45,18 +45,18 @@ struct access_right {
     X(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void *)                                    \
     X(cuMemcpyDtoHAsync_v2, void *, uint64_t, size_t, void *)                                      \
     X(cuMemcpyHtoDAsync_v2, uint64_t, const void *, size_t, void *)                                \
-    X(cuMemGetAccess, uint64_t *, const struct location *, uint64_t)                               \
     X(cuMemGetAllocationGranularity, size_t *, const struct allocation_properties *, int)          \
+    X(cuMemGetInfo_v2, size_t *, size_t *)                                                         \
     X(cuMemHostGetDevicePointer_v2, uint64_t *, const void *, unsigned)                            \
     X(cuMemHostRegister_v2, void *, size_t, unsigned)                                              \
     X(cuMemHostUnregister, void *)                                                                 \
-    X(cuMemSetAccess, uint64_t, size_t, const struct access_right *, size_t)                       \
     X(cuMemsetD32Async, uint64_t, unsigned, size_t, void *)                                        \
     X(cuModuleGetFunction, void **, void *, const char *)                                          \
     X(cuModuleLoadData, void **, const void *)                                                     \
     X(cuModuleUnload, void *)                                                                      \
     X(cuStreamCreate, void **, unsigned)                                                           \
     X(cuStreamDestroy_v2, void *)                                                                  \
+    X(cuStreamQuery, void *)                                                                       \
     X(cuStreamSynchronize, void *)                                                                 \
     X(cuThreadExchangeStreamCaptureMode, int *)
 
@@ -69,6 +69,7 @@ struct access_right {
     X(cuMemCreate, uint64_t *, size_t, const struct allocation_properties *, uint64_t)             \
     X(cuMemRelease, uint64_t)                                                                      \
     X(cuMemMap, uint64_t, size_t, size_t, uint64_t, uint64_t)                                      \
+    X(cuMemSetAccess, uint64_t, size_t, const struct access_right *, size_t)                       \
     X(cuMemUnmap, uint64_t, size_t)                                                                \
     X(cuMemRetainAllocationHandle, uint64_t *, uint64_t)                                           \
     X(cuMemGetAllocationPropertiesFromHandle, struct allocation_properties *, uint64_t)            \
@@ -76,6 +77,9 @@ struct access_right {
     X(cuMemGetHandleForAddressRange, void *, uint64_t, size_t, int, uint64_t)                      \
     X(cuMulticastBindMem, uint64_t, size_t, uint64_t, size_t, size_t, uint64_t)                    \
     X(cuMulticastBindAddr, uint64_t, size_t, uint64_t, size_t, uint64_t)                           \
+    X(cuMemGetAccess, uint64_t *, const struct location *, uint64_t)                               \
+    X(cuPointerGetAttribute, void *, int, uint64_t)                                                \
+    X(cuPointerGetAttributes, unsigned, const int *, void **, uint64_t)                            \
     X(cuPointerSetAttribute, const void *, int, uint64_t)                                          \
     X(cuIpcGetMemHandle, void *, uint64_t)                                                         \
     X(cuCtxEnablePeerAccess, void *, unsigned)                                                     \

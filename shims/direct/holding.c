@@ -59,7 +59,8 @@ uint64_t hold_regions(void) {
     struct context *any = NULL;
     EACH_CONTEXT(context) {
         if (!context->usable || !claim_try(&context->claim, service_thread)) continue;
-        if (context->usable) any = context;
+        /* A restore may have taken it to another GPU. */
+        if (context->usable && !cuda.cuDeviceGetUuid(context->uuid, context->device)) any = context;
         else context->claim = NULL;
     }
     if (!any) return 0;

@@ -12,4 +12,7 @@ int region_leave_shared(struct region *region, int result);
 /* The first call that failed on backed memory and might have worked on the driver's, or NULL. */
 const char *hooks_refused_call(void);
 
+/* The service thread sets this before it unmaps, and clears it once all is back. */
+void queries_must_wait(bool must);
+
 void backed_forget(void); /* in a forked child */

@@ -29,8 +29,8 @@ bool in_place_in(struct work *work, struct moves moves, const struct mapper *map
             count += ok = pin(work, extent, &pinned->visible);
         }
         ok = ok && mapper->ensure(work, move->region) &&
-             start_chunk_in(work, move, bytes, pinned->visible + (uint64_t)(bytes - extent.base),
-                            work->streams[(size_t)(move - moves.each) % STREAMS]);
+             start_in(work, move, 1, bytes, pinned->visible + (uint64_t)(bytes - extent.base),
+                      stream_for(work, move->kept, (size_t)(move - moves.each)));
         record.length += CHUNK_BYTES;
         record.moved += move->kept->length;
         if (move->kept->encoding == CHUNK_PACKED) work->outcome->packed += CHUNK_BYTES;

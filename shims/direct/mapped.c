@@ -78,6 +78,15 @@ int hook_cuMemUnmap(uint64_t address, size_t length) {
     return result;
 }
 
+/* Access must not be withdrawn while a kernel of ours is copying ahead. */
+int hook_cuMemSetAccess(uint64_t address, size_t length, const struct access_right *rights,
+                        size_t count) {
+    regions_claim_range(address, length, &address);
+    int result = cuda.cuMemSetAccess(address, length, rights, count);
+    EACH_REGION(region) if (region->claim == &address) region_leave(region);
+    return result;
+}
+
 int hook_cuMemRetainAllocationHandle(uint64_t *handle, uint64_t address) {
     struct region *region = handle ? region_at(address) : NULL;
     if (!region) return cuda.cuMemRetainAllocationHandle(handle, address);

@@ -21,6 +21,7 @@ static struct {
     /* From the first unmap until all is back and checked. Meanwhile the regions stay held, and no
      * unlock reaches the driver. */
     bool away;
+    bool alone; /* it last left by parking, so the staging path's outcomes are older */
     const struct keeper *keeper; /* of the regions' chunks */
     struct direct_outcome checkpoint, restore, prepare;
     const char *why_not_parked, *why_not_copied, *why_not_patched; /* in this control message */
@@ -41,7 +42,9 @@ static const char *reason_it_cannot_work(void) {
 
 static const char *reason_to_stand_aside(void) {
     const char *why = reason_it_cannot_work();
-    return why ? why : settings.direct && settings.fast ? NULL : "it is switched off";
+    if (why) return why;
+    if (!settings.direct || !settings.fast) return "it is switched off";
+    return settings.max_ram && !*settings.store ? "it cannot keep to CKPTSCOPE_MAX_RAM" : NULL;
 }
 
 static void drop_copy(const struct resources *resources) {
@@ -69,12 +72,22 @@ static bool copy_out(bool (*how)(struct work *), const struct keeper *keeper, st
     return false;
 }
 
-/* With the process locked. Returns whether memory is away now. */
-static bool go_away(const struct resources *resources) {
+/* With the process locked. Returns whether memory is away now. `held_bytes` is all that the process
+ * has on its GPUs, if the driver is to save the rest of that next, and otherwise 0. */
+static bool go_away(const struct resources *resources, uint64_t held_bytes) {
     const struct keeper *store = store_keeper();
     struct work work = {.resources = resources, .outcome = &path.checkpoint};
     uint64_t began = now_ns();
-    if ((path.away = copy_out(save, store ? store : &ram_keeper, &work))) unmap_regions(&work);
+    path.away = copy_out(save, store ? store : &ram_keeper, &work);
+    uint64_t rest = held_bytes - smaller(path.checkpoint.total, held_bytes);
+    /* The driver would fault in its buffer regardless, and meet the OOM killer. */
+    if (path.away && !store && rest > memory_headroom("")) {
+        path.away = keeper_did(&work, "there is not enough free host memory for the driver's part");
+        let_go_of_regions();
+        drop_copy(resources);
+    }
+    queries_must_wait(path.away);
+    if (path.away) unmap_regions(&work);
     path.checkpoint.duration_ns = now_ns() - began;
     return path.away;
 }
@@ -86,6 +99,7 @@ static uint32_t come_back(const struct resources *resources) {
     path.restore = (struct direct_outcome){0};
     if (refill(&work)) {
         path.away = false;
+        queries_must_wait(false);
         away_forget();
         let_go_of_regions();
         if (!settings.keep || path.keeper != &ram_keeper) drop_copy(resources);
@@ -116,9 +130,11 @@ static void before(struct step *step) {
     uint32_t result;
     bool locked = step->state == STATE_LOCKED;
     if (!path.started) return;
+    if (step->action == ACTION_CHECKPOINT && locked) path.alone = false;
     if (!path.away) {
         if (step->action == ACTION_CHECKPOINT && locked && !is_whole_toggle(step) &&
-            !go_away(&step->resources) && (result = result_of_failed_checkpoint()))
+            !go_away(&step->resources, step->held_bytes) &&
+            (result = result_of_failed_checkpoint()))
             answer(step, result);
     } else if (is_whole_toggle(step)) { /* it could end in an unlock that we never see */
         answer(step, RESULT_WRONG_STATE);
@@ -141,7 +157,8 @@ static bool splits_toggles(void) { return path.away || (path.started && !reason_
 
 static const char *park(const struct resources *resources) {
     if (path.state != STATE_LOCKED) return "it is not locked";
-    return path.away || go_away(resources) ? NULL : path.checkpoint.why_not;
+    if (!path.away) path.alone = go_away(resources, 0);
+    return path.away ? NULL : path.checkpoint.why_not;
 }
 
 static const char *copy_ahead(const struct resources *resources) {
@@ -169,6 +186,8 @@ static bool take_order(const char *item) {
     else if (!path.away) drop_copy(&resources);
     return true;
 }
+
+bool direct_is_away(void) { return path.away; }
 
 uint64_t direct_away_on(const uint8_t uuid[16]) {
     uint64_t total = 0;
@@ -229,6 +248,7 @@ static void put_status(struct text *out) {
     put_field(out, "direct.", "why_not_patched", path.why_not_patched);
     if (!path.started) return;
     put_number_field(out, "direct.", "parked", path.away && path.state == STATE_LOCKED);
+    put_number_field(out, "direct.", "alone", path.alone);
     put_number_field(out, "direct.", "tracked", tracked);
     put_number_field(out, "direct.", "host", ram_used());
     put_number_field(out, "direct.", "table",
@@ -244,6 +264,7 @@ static void forget(void) {
     if (!path.started) return;
     path = (__typeof__(path)){.started = true, path.why_not_hooked, .keeper = &ram_keeper};
     direct_workers.count = 0;
+    queries_must_wait(false);
     away_forget();
     ram_forget();
     regions_forget();

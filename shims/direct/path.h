@@ -9,6 +9,8 @@ extern const struct participant direct_path;
  * allocated anything. `is_writable` says whether an address is in libcuda's writable data. */
 void direct_start(bool (*is_writable)(const void *address));
 
+bool direct_is_away(void);
+
 /* The bytes that must be mapped again on that GPU. */
 uint64_t direct_away_on(const uint8_t uuid[16]);
 

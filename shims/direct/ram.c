@@ -106,15 +106,17 @@ static const char *reserve(struct chunk *chunk, const struct chunk *before) {
     return NULL;
 }
 
+/* A slot is as large as a core's own cache, so its lines leave that by themselves: evicting them,
+ * as the staging path must, would cost a quarter of the speed. Lengths are whole cache lines. */
 static bool put_chunk(const struct chunk *chunk, const char *buffer) {
-    copier_copy(&ram.copier, ram.base + chunk->place, buffer, chunk->length, true);
+    ram.copier.stream(ram.base + chunk->place, buffer, chunk->length);
     copier_drain();
     return true;
 }
 
 static bool get_chunk(const struct chunk *chunk, char *buffer) {
-    copier_copy(&ram.copier, buffer, ram.base + chunk->place, chunk->length, false);
-    copier_drain();
+    if (ram.copier.store) ram.copier.store(buffer, ram.base + chunk->place, chunk->length);
+    else memcpy(buffer, ram.base + chunk->place, chunk->length);
     return true;
 }
 

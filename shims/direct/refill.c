@@ -75,15 +75,27 @@ static struct moves with_data(struct moves moves) {
     return (struct moves){moves.each, count, 0};
 }
 
-static bool refill_context(struct work *work) {
+/* By the quickest way that the driver will pin memory for. */
+static bool transfer_in(struct work *work, struct moves data) {
     static const struct mapper mapper = {ensure, map_ahead};
+    static bool (*const ways[])(struct work *, struct moves, const struct mapper *) = {
+        in_place_in, ring_in, pageable_in};
+    const struct direct_outcome before = *work->outcome;
+    for (size_t i = work->keeper->locate && work->resources->threads <= FEW_THREADS ? 0 : 1;; i++) {
+        if (ways[i](work, data, &mapper)) return true;
+        if (!work->outcome->pinning_failed) return false;
+        *work->outcome = before;
+    }
+}
+
+static bool refill_context(struct work *work) {
     struct moves data = with_data(work->moves);
-    bool in_place = work->keeper->locate && work->resources->threads <= FEW_THREADS;
+    cuda.cuDeviceGetUuid(work->context->uuid,
+                         work->context->device); /* it may be another GPU now */
     next_to_map = regions_begin();
     work->outcome->total += work->moves.count * CHUNK_BYTES;
     work->outcome->zeros += (work->moves.count - data.count) * CHUNK_BYTES;
-    return (in_place ? in_place_in : ring_in)(work, data, &mapper) && map_rest(work) &&
-           verify(work) && away_apply_patches(work);
+    return transfer_in(work, data) && map_rest(work) && verify(work) && away_apply_patches(work);
 }
 
 /* What was mapped so far is given back, so that a process that cannot run takes no room. If even

@@ -4,7 +4,12 @@
 #include "direct/parallel.h"
 #include "record/recorder.h"
 
-enum { MAX_SLOTS = CURSORS / 2, MAX_COPIERS = 23 };
+/* Eleven copiers fill a PCIe 5.0 link. On the way out more can help, as they also fault pages in.
+ */
+enum { MOST_COPIERS_IN = 12, MOST_COPIERS_OUT = 23 };
+/* Beside one slot for each copier, and in one copy of the GPU's. */
+enum { SLOTS_FOR_GPU = 13, LONGEST_RUN = 4, MAX_SLOTS = MOST_COPIERS_OUT + SLOTS_FOR_GPU };
+_Static_assert(2 * MAX_SLOTS <= CURSORS, "each slot has two cursors");
 enum { CHUNKS_PER_RECORD = 64 };
 /* A worker with nothing to do spins this long, and then naps. */
 #define SPIN_NS (200 * MICROSECOND)
@@ -21,6 +26,7 @@ static struct {
     struct slot {
         _Alignas(64) atomic_size_t copied; /* one more than the last move that a worker has done */
         void *event;
+        void *awaited;  /* the event that follows its move: that of the last slot in its run */
         unsigned packs; /* its two cursors take turns */
     } each[MAX_SLOTS];
     size_t started;                      /* on the GPU's side */
@@ -59,8 +65,9 @@ static void copy_all(unsigned index) {
 
 bool pin(struct work *work, struct range range, uint64_t *visible) {
     enum { DEVICE_MAP = 2 };
-    if (!cuda_did(work, cuda.cuMemHostRegister_v2(range.base, range.length, DEVICE_MAP)))
-        return false;
+    int result = cuda.cuMemHostRegister_v2(range.base, range.length, DEVICE_MAP);
+    work->outcome->pinning_failed = result;
+    if (!cuda_did(work, result)) return false;
     if (cuda_did(work, cuda.cuMemHostGetDevicePointer_v2(visible, range.base, 0))) return true;
     cuda.cuMemHostUnregister(range.base);
     return false;
@@ -82,7 +89,7 @@ static bool open_ring(struct work *work, struct moves moves, bool out, unsigned 
     ring.work = work;
     ring.moves = moves;
     ring.out = out;
-    ring.slots = smaller(smaller(copiers + 17, MAX_SLOTS), moves.count);
+    ring.slots = smaller(copiers + SLOTS_FOR_GPU, moves.count);
     if (!(ring.memory = map_huge(ring.slots * CHUNK_BYTES)))
         return work_failed(work, "host memory ran out", RESULT_OUT_OF_MEMORY);
     in_parallel(ring.slots, (unsigned)smaller(copiers, ring.slots / 4), fault_slot, ring.memory);
@@ -131,25 +138,51 @@ static void count_finished(struct work *work, const struct chunk *chunk) {
     ring.finished++;
 }
 
-static void *stream_of(struct work *work, size_t index) { return work->streams[index % STREAMS]; }
+/* Copies that run side by side slow each other down, so they share a stream. Kernels gain. */
+void *stream_for(struct work *work, const struct chunk *chunk, size_t index) {
+    return work->streams[chunk->encoding == CHUNK_PACKED ? index % STREAMS : 0];
+}
 
-static bool start_out(struct work *work, size_t index) {
+static const struct chunk *chunk_of(size_t index) {
+    return ring.out ? &ring.moves.each[index].found : ring.moves.each[index].kept;
+}
+
+static bool start_out(struct work *work, size_t index, size_t count, void *stream) {
     struct move *move = &ring.moves.each[index];
     struct slot *slot = slot_of(index);
-    void *stream = stream_of(work, index);
-    if (move->found.encoding == CHUNK_PACKED) {
-        uint64_t to = ring.visible + offset_of(index);
-        uint64_t pair = cursors(work) + index % ring.slots * 2 * sizeof(uint32_t);
-        uint64_t cursor = pair + slot->packs % 2 * sizeof(uint32_t);
-        uint64_t next_cursor = pair + ++slot->packs % 2 * sizeof(uint32_t);
-        if (!launch(work, work->context->pack, TILES, 1, stream,
-                    (void *[]){&to, &move->address, &cursor, &next_cursor}))
-            return false;
-    } else if (!cuda_did(work, cuda.cuMemcpyDtoHAsync_v2(ring.memory + offset_of(index),
-                                                         move->address, CHUNK_BYTES, stream))) {
-        return false;
-    }
-    return cuda_did(work, cuda.cuEventRecord(slot->event, stream));
+    if (move->found.encoding != CHUNK_PACKED)
+        return cuda_did(work,
+                        cuda.cuMemcpyDtoHAsync_v2(ring.memory + offset_of(index), move->address,
+                                                  count * CHUNK_BYTES, stream));
+    uint64_t to = ring.visible + offset_of(index);
+    uint64_t pair = cursors(work) + index % ring.slots * 2 * sizeof(uint32_t);
+    uint64_t cursor = pair + slot->packs % 2 * sizeof(uint32_t);
+    uint64_t next_cursor = pair + ++slot->packs % 2 * sizeof(uint32_t);
+    return launch(work, work->context->pack, TILES, 1, stream,
+                  (void *[]){&to, &move->address, &cursor, &next_cursor});
+}
+
+bool start_in(struct work *work, const struct move *move, size_t count, const char *pinned,
+              uint64_t visible, void *stream) {
+    uint64_t to = move->address;
+    uint32_t length = move->kept->length;
+    if (move->kept->encoding == CHUNK_PACKED)
+        return launch(work, work->context->unpack, TILES, 1, stream,
+                      (void *[]){&to, &visible, &length});
+    return cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(to, pinned, count * CHUNK_BYTES, stream));
+}
+
+/* Starts the GPU's side of a run of moves. */
+static bool start(struct work *work, size_t first, size_t count) {
+    const struct move *move = &ring.moves.each[first];
+    void *stream = stream_for(work, chunk_of(first), first),
+         *event = slot_of(first + count - 1)->event;
+    size_t offset = offset_of(first);
+    for (size_t i = first; i < first + count; i++) slot_of(i)->awaited = event;
+    return (ring.out ? start_out(work, first, count, stream)
+                     : start_in(work, move, count, ring.memory + offset, ring.visible + offset,
+                                stream)) &&
+           cuda_did(work, cuda.cuEventRecord(event, stream));
 }
 
 /* The GPU has filled the slot. */
@@ -163,7 +196,7 @@ static bool finish_out(struct work *work, size_t index) {
     }
     if (move->found.length > CHUNK_BYTES) { /* the sized-up tiles were not like the others */
         move->found.encoding = CHUNK_RAW;
-        return start_out(work, index);
+        return start(work, index, 1);
     }
     if (!keeper_did(work, work->keeper->reserve(&move->found, move->kept))) return false;
     *move->kept = move->found;
@@ -171,46 +204,47 @@ static bool finish_out(struct work *work, size_t index) {
     return true;
 }
 
-bool start_chunk_in(struct work *work, const struct move *move, const char *pinned,
-                    uint64_t visible, void *stream) {
-    uint64_t to = move->address;
-    uint32_t length = move->kept->length;
-    if (move->kept->encoding == CHUNK_PACKED)
-        return launch(work, work->context->unpack, TILES, 1, stream,
-                      (void *[]){&to, &visible, &length});
-    return cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(to, pinned, CHUNK_BYTES, stream));
-}
-
-static bool start_in(struct work *work, size_t index, const struct mapper *mapper) {
-    const struct move *move = &ring.moves.each[index];
-    void *stream = stream_of(work, index);
-    return mapper->ensure(work, move->region) &&
-           start_chunk_in(work, move, ring.memory + offset_of(index),
-                          ring.visible + offset_of(index), stream) &&
-           cuda_did(work, cuda.cuEventRecord(slot_of(index)->event, stream));
-}
-
 static bool may_start(size_t index) {
-    if (index == ring.moves.count) return false;
     if (!ring.out) return slot_of(index)->copied == index + 1;
     return index < ring.slots || slot_of(index)->copied == index - ring.slots + 1;
+}
+
+/* Whether one copy can do this move along with the one before it. */
+static bool continues(size_t index) {
+    const struct move *move = &ring.moves.each[index], *before = move - 1;
+    return index < ring.moves.count && index % ring.slots && move->region == before->region &&
+           move->address == before->address + CHUNK_BYTES &&
+           chunk_of(index)->encoding == CHUNK_RAW && chunk_of(index - 1)->encoding == CHUNK_RAW;
+}
+
+/* How many moves to start now. Each copy leaves the link idle for some microseconds, so while the
+ * GPU has enough to do, a run is left to grow. */
+static size_t next_run(void) {
+    size_t first = ring.started, count = 1;
+    if (first == ring.moves.count || !may_start(first)) return 0;
+    for (; count < LONGEST_RUN && continues(first + count); count++)
+        if (!may_start(first + count)) return first - ring.finished > LONGEST_RUN ? 0 : count;
+    return count;
 }
 
 /* Without a mapper, the moves go out. */
 static bool turn(struct work *work, struct moves moves, const struct mapper *mapper) {
     if (!moves.count) return true;
-    unsigned copiers = (unsigned)smaller(work->resources->threads - 1, MAX_COPIERS);
+    unsigned copiers = (unsigned)smaller(work->resources->threads - 1,
+                                         mapper ? MOST_COPIERS_IN : MOST_COPIERS_OUT);
     uint64_t began = now_ns();
     bool ok = open_ring(work, moves, !mapper, copiers);
     /* While this thread copies, it leaves the GPU waiting. That pays only if copiers are scarce. */
     bool helps = direct_workers.count < 4;
     while (ok && !ring.stop && ring.finished < moves.count) {
-        size_t oldest = ring.finished;
+        size_t oldest = ring.finished, run = next_run();
         int result = RESULT_NOT_READY;
-        if (may_start(ring.started)) {
-            ok = mapper ? start_in(work, ring.started, mapper) : start_out(work, ring.started);
-            ring.started++;
-        } else if (oldest < ring.started && !(result = cuda.cuEventQuery(slot_of(oldest)->event))) {
+        if (run) {
+            ok = (!mapper || mapper->ensure(work, moves.each[ring.started].region)) &&
+                 start(work, ring.started, run);
+            ring.started += run;
+        } else if (oldest < ring.started &&
+                   !(result = cuda.cuEventQuery(slot_of(oldest)->awaited))) {
             if (mapper) count_finished(work, moves.each[oldest].kept);
             else ok = finish_out(work, oldest);
         } else if (result != RESULT_NOT_READY) {

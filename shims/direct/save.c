@@ -75,9 +75,11 @@ static bool save_context_ahead(struct work *work) {
     if (!sift(work, moves) || !expect(work, moves->count)) return false;
     if (!moves->count) return true;
     uint64_t scratch;
-    size_t room = smaller(moves->count, MOST_SCRATCH_CHUNKS);
-    while (room && cuda.cuMemAlloc_v2(&scratch, room * CHUNK_BYTES)) room /= 4;
-    if (!room)
+    size_t free = 0, total;
+    cuda.cuMemGetInfo_v2(&free, &total);
+    /* Most of what is free stays so, for the program's own allocations. */
+    size_t room = smaller(smaller(moves->count, MOST_SCRATCH_CHUNKS), free / 8 / CHUNK_BYTES);
+    if (!room || cuda.cuMemAlloc_v2(&scratch, room * CHUNK_BYTES))
         return work_failed(work, "the GPU has no free memory to copy through",
                            RESULT_OUT_OF_MEMORY);
     bool ok = true;

@@ -55,11 +55,17 @@ static void **stream_at(struct work *work, size_t index) {
     return index < STREAMS ? &work->streams[index] : &work->side_stream;
 }
 
+/* It polls: a blocking wait may depend on another thread of the driver's, which CRIU has frozen. */
+bool finish_stream(struct work *work, void *stream) {
+    int result;
+    while ((result = cuda.cuStreamQuery(stream)) == RESULT_NOT_READY) sys(SYS_sched_yield);
+    return cuda_did(work, result);
+}
+
 bool work_finish_streams(struct work *work) {
     bool ok = true;
     for (size_t i = 0; i <= STREAMS; i++)
-        if (*stream_at(work, i))
-            ok &= cuda_did(work, cuda.cuStreamSynchronize(*stream_at(work, i)));
+        if (*stream_at(work, i)) ok &= finish_stream(work, *stream_at(work, i));
     return ok;
 }
 
@@ -101,8 +107,9 @@ static bool survey_batch(struct work *work, struct move *moves, uint32_t count, 
         !launch(work, context->survey, DIGEST_SLICES, (unsigned)smaller(count, MOST_ROWS), stream,
                 arguments) ||
         (size_up && !launch(work, context->size_up, count, SIZED_UP_TILES, stream, arguments)) ||
+        !finish_stream(work, stream) ||
         !cuda_did(work, cuda.cuMemcpyDtoHAsync_v2(findings, context->workspace, length, stream)) ||
-        !cuda_did(work, cuda.cuStreamSynchronize(stream)))
+        !finish_stream(work, stream))
         return false;
     for (size_t i = 0; i < count; i++) {
         struct chunk *found = &moves[i].found;

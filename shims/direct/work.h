@@ -12,7 +12,7 @@ struct direct_outcome {
     uint64_t duration_ns, transfer_ns;
     const char *why_not;
     uint32_t result; /* for the client, if it failed */
-    bool keeper_failed;
+    bool keeper_failed, pinning_failed;
 };
 
 /* One chunk on its way. */
@@ -29,7 +29,6 @@ struct moves {
     size_t count, room;
 };
 
-/* Copies on several streams follow each other without a gap, and kernels on them overlap. */
 enum { STREAMS = 4 };
 
 struct work {
@@ -61,6 +60,7 @@ bool cuda_did(struct work *work, int result);
  * `work_leave` whatever this returns; it waits until the GPU has done all that was asked. */
 bool work_enter(struct work *work, struct context *context);
 bool work_leave(struct work *work);
+bool finish_stream(struct work *work, void *stream);
 bool work_finish_streams(struct work *work);
 
 /* Has the GPU fill in `found`. Only with `size_up` can it say that a chunk is worth packing. */

@@ -40,12 +40,14 @@ static void count_away(const struct survey *survey, uint64_t away[static RM_MAX_
     for (unsigned i = 0; i < survey->count; i++) away[i] = direct_away_on(survey->gpus[i].uuid);
 }
 
-static void begin_checkpoint(void) {
+static void begin_checkpoint(struct step *step) {
     struct checkpoint *checkpoint = &self.checkpoint;
     *checkpoint = (struct checkpoint){.was_running = self.state == STATE_RUNNING};
     if (!settings.guard) return;
     survey_gpus(&checkpoint->before, true);
     count_away(&checkpoint->before, checkpoint->away_before);
+    for (unsigned i = 0; i < checkpoint->before.count; i++)
+        step->held_bytes += checkpoint->before.gpus[i].held;
 }
 
 static void end_checkpoint(void) {
@@ -85,7 +87,7 @@ static void before(struct step *step) {
     uint64_t start_ns = now_ns();
     self.state = step->state;
     if (step->action == ACTION_CHECKPOINT && step->state != STATE_CHECKPOINTED) {
-        begin_checkpoint();
+        begin_checkpoint(step);
     } else if (step->action == ACTION_RESTORE && step->state == STATE_CHECKPOINTED) {
         if ((self.verdict = judge_restore(step->command)) == REFUSED) {
             self.refusals++;

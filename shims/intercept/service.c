@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/settings.h"
+#include "direct/path.h"
 #include "intercept/phase.h"
 #include "record/recorder.h"
 
@@ -16,8 +17,9 @@ enum { MAX_SPLITS = 16 };
  * pipe, where we put it, and the client hears only the last reply. */
 struct split {
     bool used;
-    int commands; /* the driver's end of that pipe */
-    long ours;    /* keeps it open, also if the client dies */
+    int commands;   /* the driver's end of that pipe */
+    long ours;      /* keeps it open, also if the client dies */
+    uint64_t inode; /* the driver may close its end, and give the number to another client */
     uint32_t action, failure;
 };
 
@@ -46,15 +48,32 @@ static bool is_pipe(int fd) {
 
 static uint32_t known_state(void) { return service.handshaken ? service.state : STATE_UNKNOWN; }
 
-static void rewrite(char *command, uint32_t op, uint32_t action) {
-    memset(command, 0, COMMAND_SIZE);
+static void relabel(char *command, uint32_t op, uint32_t action) {
     memcpy(command, (uint32_t[]){op, action}, 2 * sizeof op);
 }
 
+static void rewrite(char *command, uint32_t op, uint32_t action) {
+    memset(command, 0, COMMAND_SIZE);
+    relabel(command, op, action);
+}
+
+static uint64_t inode_of(int fd) {
+    struct stat status;
+    return sys(SYS_fstat, fd, &status) ? 0 : status.st_ino;
+}
+
+static void end_split(struct split *split) {
+    sys(SYS_close, split->ours);
+    split->used = false;
+}
+
 static struct split *split_on(int fd) {
-    for (struct split *s = service.splits; s < service.splits + MAX_SPLITS; s++)
-        if (s->used && s->commands == fd) return s;
-    return NULL;
+    struct split *found = NULL;
+    for (struct split *s = service.splits; s < service.splits + MAX_SPLITS; s++) {
+        if (s->used && inode_of(s->commands) != s->inode) end_split(s);
+        if (s->used && s->commands == fd) found = s;
+    }
+    return found;
 }
 
 static struct split *new_split(int fd, uint32_t action) {
@@ -66,7 +85,7 @@ static struct split *new_split(int fd, uint32_t action) {
         if (s->used) continue;
         long ours = sys(SYS_openat, AT_FDCWD, name, O_WRONLY | O_CLOEXEC | O_NONBLOCK);
         if (ours < 0) break;
-        *s = (struct split){true, fd, ours, action, 0};
+        *s = (struct split){true, fd, ours, inode_of(fd), action, 0};
         return s;
     }
     return NULL;
@@ -87,8 +106,7 @@ static bool continue_split(struct split *split, uint32_t *result) {
         return true;
     if (split->failure) *result = split->failure;
     else if (follows) *result = RESULT_OPERATING_SYSTEM;
-    sys(SYS_close, split->ours);
-    split->used = false;
+    end_split(split);
     return false;
 }
 
@@ -99,8 +117,13 @@ static uint32_t begin_toggle(int fd, char *command) {
     uint32_t first = back ? ACTION_RESTORE : ACTION_LOCK;
     if ((back || state == STATE_RUNNING) && phase_splits_toggles() &&
         (service.split = new_split(fd, first))) {
-        rewrite(command, OP_ACTION, first);
+        relabel(command, OP_ACTION, first); /* its timeout or device map stays */
         return first;
+    }
+    /* A refill has failed, and a client that only toggles must be able to try again. */
+    if (state == STATE_LOCKED && direct_is_away()) {
+        rewrite(command, OP_ACTION, ACTION_UNLOCK);
+        return ACTION_UNLOCK;
     }
     return back ? ACTION_RESTORE : ACTION_CHECKPOINT;
 }
@@ -189,7 +212,7 @@ ssize_t service_write(int fd, const void *data, size_t length) {
 
 void service_forget(void) {
     for (struct split *s = service.splits; s < service.splits + MAX_SPLITS; s++)
-        if (s->used) sys(SYS_close, s->ours);
+        if (s->used) end_split(s);
     memset(&service, 0, sizeof service);
     serving = false;
 }

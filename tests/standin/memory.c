@@ -82,6 +82,10 @@ STUB(cuMemFreeAsync_ptsz, char *base, __attribute__((unused)) void *stream) {
     return deallocate(base);
 }
 
+int cuMemGetInfo_v2(size_t *free, size_t *total) {
+    return *free = free_memory(), *total = total_memory(), OK;
+}
+
 int cuMemGetAllocationGranularity(size_t *granularity) { return *granularity = GRANULE, OK; }
 
 int cuMemAddressReserve(char **base, size_t length) {
@@ -165,7 +169,7 @@ STUB(cuMemUnmap, char *base, size_t length) {
     return OK;
 }
 
-int cuMemSetAccess(char *base, size_t length, const int (*rights)[3], size_t count) {
+STUB(cuMemSetAccess, char *base, size_t length, const int (*rights)[3], size_t count) {
     CALL;
     EACH(m, mappings) {
         if (!m->base || (size_t)(m->base - base) >= length) continue;
@@ -175,7 +179,17 @@ int cuMemSetAccess(char *base, size_t length, const int (*rights)[3], size_t cou
     return mapping_at(base) ? OK : INVALID;
 }
 
-int cuMemGetAccess(uint64_t *flags, const int *location, char *address) {
+/* These two pass the lock, as the real ones do. The only attribute is the memory's type. */
+STUB(cuPointerGetAttribute, unsigned *type, int attribute, char *address) {
+    return attribute == 2 && mapping_at(address) ? *type = 2, OK : INVALID;
+}
+
+STUB(cuPointerGetAttributes, unsigned count, const int *attributes, unsigned **types,
+     char *address) {
+    return count == 1 && *attributes == 2 ? **types = mapping_at(address) ? 2 : 0, OK : INVALID;
+}
+
+STUB(cuMemGetAccess, uint64_t *flags, const int *location, char *address) {
     CALL;
     struct mapping *mapping = mapping_at(address);
     return mapping ? *flags = mapping->access[location[1]], OK : INVALID;

@@ -53,6 +53,8 @@ int cuStreamSynchronize(struct stream *stream) {
     return failure;
 }
 
+int cuStreamQuery(struct stream *stream) { return cuStreamSynchronize(stream); }
+
 int cuStreamDestroy_v2(struct stream *stream) {
     if (stream->done != stream->queued) abort(); /* its memory is about to go */
     return stream->used = false, OK;
@@ -84,7 +86,7 @@ static void fill(const struct operation *o) { memset(o->to, (int)o->more[0], o->
 
 static void copy_in(const struct operation *o) {
     copy(o);
-    if (o->length == 2 * MIB && fault("flip-on-the-way")) o->to[o->length / 3] ^= 4;
+    if (o->length >= 2 * MIB && fault("flip-on-the-way")) o->to[o->length / 3] ^= 4;
 }
 
 int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t length, void *stream) {

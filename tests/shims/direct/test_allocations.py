@@ -1,6 +1,7 @@
 """Memory on the direct path behaves as the driver's own does."""
 
 import subprocess
+import time
 
 import pytest
 
@@ -135,3 +136,24 @@ def test_a_forked_child_takes_nothing_along(world):
     pages = "int(open('/proc/self/statm').read().split()[1])"
     assert program(f"(ours := {pages}) and in_child(lambda: (ours - {pages}) >> 8)") >= 64
     assert program.cycle()[0].moved_bytes == 0
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "cuda.cuPointerGetAttribute(byref(found := u64()), 2, u64(a)), found.value",
+        "cuda.cuPointerGetAttributes(1, byref(u64(2)), byref(ctypes.pointer(found := u64())), "
+        "u64(a)), found.value",
+        "access(a, 0)",
+    ],
+    ids=["attribute", "attributes", "access"],
+)
+def test_no_query_sees_that_memory_is_away(card, query):
+    program = Program(card)
+    program("(a := allocate(4))")
+    before = program.ask(query)
+    program.do("lock", "park")
+    program.send(query)
+    time.sleep(0.2)
+    program.do("unlock")
+    assert program.popen.stdout.readline().strip() == before

@@ -12,7 +12,8 @@ from ckptscope.checkpoint.driver.protocol import Op, command
 from ckptscope.checkpoint.host import procfs
 from support import freezer, standin
 from support.direct import Program
-from support.guard import toggle
+from support.guard import send, toggle
+from support.operating import GPU0, GPU1
 from support.standin import MIB, ROOT, wait_for
 
 
@@ -31,12 +32,33 @@ def test_a_refill_without_room_can_be_tried_again_and_no_unlock_gets_past(world,
         assert program.act(action) == (2, "locked")
         status = program.order()
         assert status.parked and sum(status.away.values()) == 22 * MIB
-    assert toggle(program) == (401, "locked")
+    assert toggle(program) == (2, "locked")
     program.do("checkpoint")
     assert toggle(program) == (2, "locked")
     world.set("free", 100 * MIB)
-    program.do("unlock")
+    assert toggle(program) == (0, "running") and program.intact()
+
+
+@pytest.mark.parametrize("threads", [1, 0], ids=["in place", "all threads"])
+def test_memory_comes_back_where_nothing_can_be_pinned(world, program, threads):
+    program.order(CKPTSCOPE_THREADS=threads)
+    program.do("lock", "checkpoint")
+    world.faults("fail-call-cuMemHostRegister_v2;")
+    program.do("restore", "unlock")
     assert program.intact()
+
+
+def test_a_toggle_keeps_its_device_map_and_the_new_gpu_is_known(world, program):
+    world.set("gpus", 2)
+    toggle(program)
+    assert send(program, Op.TOGGLE, moves=[(GPU0, GPU1)]) == (0, "running")
+    program.do("lock", "park")
+    assert list(program.order().away) == [GPU1]
+
+
+def test_a_limit_on_memory_is_left_to_the_path_that_can_keep_it(program, disk):
+    program.order(CKPTSCOPE_SPILL=disk, CKPTSCOPE_MAX_RAM=64 * MIB)
+    assert "MAX_RAM" in program.cycle()[0].why_not
 
 
 def test_a_wrong_byte_on_the_way_in_never_reaches_the_program(world, program):
