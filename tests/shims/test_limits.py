@@ -225,3 +225,18 @@ def test_a_program_that_needs_most_of_its_address_space_can_be_traced(world, tmp
 
     command = ("trace", "-o", tmp_path / "limited.ckpt", "--", sys.executable, "-c", code)
     world.ckptscope(*command, preexec_fn=limit)
+
+
+@pytest.mark.parametrize(("ours", "drivers"), [(32, 2), (2, 220)], ids=["ours", "the driver's"])
+def test_the_direct_path_stays_on_the_gpu_if_either_part_would_not_fit(
+    world, tmp_path, ours, drivers
+):
+    meminfo = tmp_path / "meminfo"
+    meminfo.write_text(f"MemAvailable: {(193 if ours > drivers else 200) * 1024} kB\n")
+    target = start(world, ours, f"mount --bind {meminfo} /proc/meminfo", DIRECT=1)
+    control.ask_shim(target.pid, {"CKPTSCOPE_DIRECT": "0"})
+    target.ask(f"allocate({drivers * MIB})")
+    control.ask_shim(target.pid, {"CKPTSCOPE_DIRECT": "1"})
+    assert toggle(target) == (2, "running") and target.intact()
+    why_not = control.ask_shim(target.pid).direct.outcomes["checkpoint"].why_not
+    assert ("the image" if ours > drivers else "the driver's part") in why_not
