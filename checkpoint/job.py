@@ -38,6 +38,8 @@ class Job:
     after a failure, `result` describes it, and `report` has the `pid`, `state` and `error` of each.
     """
 
+    _looks_at_once = True
+
     def __init__(
         self,
         pids: Iterable[int],
@@ -53,7 +55,9 @@ class Job:
         self._clients: list[Client] = []
         self._tree, self._sequential, self._backend = tree, sequential, backend
         self._observer = Observer(progress)
-        self._find_members()
+        self.pids: list[int] = []
+        if self._looks_at_once:
+            self._find_members()
         self.result: Result | None = None
         self.report: list[dict[str, int | str | None]] = []
 
@@ -196,9 +200,10 @@ class Job:
         self.pids = [client.pid for client in self._clients or self._roots]
 
     def _forget_the_dead(self) -> None:
-        for client in [client for client in self._clients if client.has_exited()]:
-            log(WARNING, "Process %d has exited, and is no longer in its job", client.pid)
-            self._clients.remove(client)
+        for client in [*self._clients]:
+            if client.has_exited() or not service.find_service_thread(client.pid):
+                log(WARNING, "Process %d has exited or left CUDA, and so its job", client.pid)
+                self._clients.remove(client)
         self.pids = [client.pid for client in self._clients] or self.pids
 
     @contextmanager
@@ -234,6 +239,8 @@ class Job:
 
 class NamedJob(Job):
     """A job as a command names it: a pid that is gone is a member that has exited."""
+
+    _looks_at_once = False  # its one operation follows, and looks itself
 
     def _client_for(self, pid: int, backend: str | None) -> Client:
         try:

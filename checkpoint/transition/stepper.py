@@ -125,7 +125,10 @@ class Stepper:
                 return self._restore_once(members, dict(pairs or {}), force, deadline)
             except NoRoom:  # the shim saw less room than we did, and can be asked again
                 others = [e for e in self.failures[known:] if not isinstance(e, NoRoom)]
-                if others or time.monotonic() >= deadline or self._gives_up_waiting():
+                if others or time.monotonic() >= deadline:
+                    raise
+                if self._gives_up_waiting():
+                    self.check_cancelled()
                     raise
             for member in members:
                 member.error = None if member.error in self.failures[known:] else member.error

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ckptscope.checkpoint.admission import gpuroom, needs
 from ckptscope.checkpoint.driver import devicemap
 from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.errors import NoApi
 from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.host.child import PYTHON_IGNORES
@@ -42,12 +43,20 @@ def _check_room(pid: int, device_map: str | None) -> None:
             return
 
 
-def hand_over(argv: list[str], lack: str, guarded_pid: int | None, device_map: str | None) -> int:
-    """Become NVIDIA's utility. If this could restore `guarded_pid`, that must fit first."""
+def hand_over(
+    argv: list[str], lack: str, pid: int | None, must_fit: bool, device_map: str | None
+) -> int:
+    """Become NVIDIA's utility, which then has the hold of the process `pid` that it changes.
+
+    With `must_fit`, a process that it could restore is checked for room first.
+    """
     if not (path := _find_nvidias()):
         raise Error(f"{lack} NVIDIA's utility was not found on PATH; put it there, behind ours.")
-    if guarded_pid:
-        _check_room(guarded_pid, device_map)
-    for number in PYTHON_IGNORES:
-        signal.signal(number, signal.SIG_DFL)
-    os.execv(path, [path, *argv])
+    with holding([pid] if pid else []) as holds:
+        if pid and must_fit:
+            _check_room(pid, device_map)
+        for hold in holds.values():
+            os.set_inheritable(hold.fd, True)
+        for number in PYTHON_IGNORES:
+            signal.signal(number, signal.SIG_DFL)
+        os.execve(path, [path, *argv], os.environ | (holds.environment() if holds else {}))

@@ -140,8 +140,10 @@ def main(argv: list[str] | None = None) -> int:
         from ckptscope.cli.cuda_checkpoint.fallback import hand_over
 
         may_restore = "--toggle" in given or given.get("--action") == "restore"
-        guarded = _number(given, "--pid", 1) if may_restore and not _is_forced() else None
-        return hand_over(argv, lack, guarded, given.get("--device-map"))
+        changes = may_restore or ("--action" in given and "--pid" in given)
+        changed = _number(given, "--pid", 1) if changes else None
+        must_fit = may_restore and not _is_forced()
+        return hand_over(argv, lack, changed, must_fit, given.get("--device-map"))
     except (Error, OSError) as error:
         from ckptscope.cli.cuda_checkpoint.errors import complain
 

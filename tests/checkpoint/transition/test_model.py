@@ -8,6 +8,7 @@ MODEL_OPERATIONS and MODEL_SEED make the run longer, or different.
 
 import os
 import random
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,6 +26,7 @@ CLIENTS, ROUND = 3, 60
 KINDS = ("plain", "plain", "plain", "fast", "direct", "direct")
 FOOTPRINT = 6.5 * MIB
 FAULTS = ("fail-lock", "long-kernel", "fail-checkpoint", "fail-restore", "flaky-unlock")
+DELAYS = ("hold-allocation", "hold-allocation", "hold-checkpoint")  # which widen the races
 DEATHS = ("die-lock", "die-checkpoint", "die-restore", "die-unlock")
 # These processes are so small that the usual margin would hide a wrong admission.
 SETUP = "from ckptscope.checkpoint.admission import gpuroom; gpuroom.MARGIN = 1 << 17"
@@ -90,6 +92,9 @@ class Card:
         fault = dice.choice(FAULTS if dice.random() < 0.93 else DEATHS) * (dice.random() < 0.12)
         if fault:
             self.world.faults(fault, pid=job[0].pid)
+        elif dice.random() < 0.4:
+            self.world.faults(dice.choice(DELAYS), pid=job[0].pid)
+            threading.Timer(0.08, self.world.faults, kwargs={"pid": job[0].pid}).start()
         timeout = ["--timeout", 30 if fault == "long-kernel" else 5000]
         options = [*timeout, *["--sequential"] * (dice.random() < 0.2), "--json"]
         if verb == "barrier":
@@ -136,6 +141,9 @@ class Card:
         self.world.set("capacity", int(4.3 * FOOTPRINT))
         with ThreadPoolExecutor(CLIENTS) as pool:
             list(pool.map(play, range(CLIENTS)))
+        for timer in threading.enumerate():
+            if isinstance(timer, threading.Timer) and timer.function == self.world.faults:
+                timer.join()
 
     def inspect(self):
         """Nobody is locked, ruined or wrong. The dead are replaced, and all end up suspended."""

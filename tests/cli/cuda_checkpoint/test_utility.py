@@ -68,6 +68,11 @@ def test_other_flags_go_to_nvidias_utility_but_not_past_the_guard(world, tmp_pat
     world.run([link, "--toggle", "-p", target.pid], check=True)
     restore = [link, "--novel", "--action", "restore", "-p", target.pid]
     assert world.run(restore, env=env).returncode == 7
+    nvidias.write_text("#!/bin/sh\necho; read line\n")
+    waiting = world.popen(restore, env)
+    waiting.stdout.readline()
+    assert "is held" in world.ckptscope("resume", "-p", target.pid, "-t", 20, status=1).stderr
+    waiting.communicate()
     world.set("free", 1 << 20)
     done = world.run(restore, env=env)
     assert (done.returncode, done.stdout) == (1, "") and "1.0 MiB is free" in done.stderr
