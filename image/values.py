@@ -35,7 +35,9 @@ def _pack_one(kind: str, text: str) -> bytes:
         return struct.pack("<" + _FORMATS[kind], _to_bf16(number) if kind == "bf16" else number)
     except (ValueError, OverflowError, struct.error):
         wanted = "pairs of hex digits" if kind == "hex" else f"a value that fits in {kind}"
-        raise UsageError(f"{text!r} is not {wanted}. Check it, or give another --type.") from None
+        raise UsageError(
+            f"{text!r} is not {wanted}. Check it, or give another type.", options=["type"]
+        ) from None
 
 
 def pack(kind: str, texts: Sequence[str]) -> bytes:

@@ -14,6 +14,7 @@ from ckptscope.checkpoint.errors import Refused
 from ckptscope.errors import Error
 from ckptscope.experiments.measure.driving import cycle_together
 from ckptscope.experiments.measure.workload import Workload
+from ckptscope.tracer import host
 from ckptscope.tracer.capture.meta import CycleNote
 from ckptscope.tracer.recording import Recording
 
@@ -80,6 +81,7 @@ def cycle_note(pids: Sequence[int], mode: str, start_ns: int, verified: bool | N
         shims = []
     reasons = [outcome.why_not for shim in shims for outcome in shim.outcomes.values()]
     note: CycleNote = {
+        **host.conditions(pids),
         "mode": mode,
         "start_ns": start_ns,
         "end_ns": end_ns,
