@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from ckptscope.checkpoint.accelerator.attach import shim_status
 from ckptscope.checkpoint.accelerator.loans import Loans
@@ -81,7 +82,6 @@ def cycle_note(pids: Sequence[int], mode: str, start_ns: int, verified: bool | N
         shims = []
     reasons = [outcome.why_not for shim in shims for outcome in shim.outcomes.values()]
     note: CycleNote = {
-        **host.conditions(pids),
         "mode": mode,
         "start_ns": start_ns,
         "end_ns": end_ns,
@@ -94,7 +94,7 @@ def cycle_note(pids: Sequence[int], mode: str, start_ns: int, verified: bool | N
         note["direct"] = {phase: _direct_totals(shims, phase) for phase in phases}
         reasons = [str(each.get("why_not") or "") for each in note["direct"].values()] + reasons
     note["fallback"] = next(filter(None, reasons), "")
-    return note
+    return cast(CycleNote, {**host.conditions(pids), **note})
 
 
 def _one_cycle(
