@@ -34,7 +34,7 @@ def add_selection(parser: ArgumentParser) -> None:
             "--phase",
             words,
             "NAME[:N]",
-            "lock, checkpoint, restore, unlock, running and so on; restore:2 is each process's second",
+            "such as lock, checkpoint, restore or running; restore:2 is each process's second",
         ),
         ("--pid", _numbers, "PID", "one process of a job"),
     ):

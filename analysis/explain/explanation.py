@@ -153,7 +153,7 @@ class Explainer:
             self._costs_of(cycle, loss.pid, loss.phase),
             self._same_phase(siblings, loss.pid, loss.phase),
             self._found.ceiling("pinned", loss.phase),
-            note.get("cores", meta.get("cores")) if note else meta.get("cores"),
+            note.get("cores") if note else None,
             note.get("huge_pages", huge_pages) if note else huge_pages,
         )
 

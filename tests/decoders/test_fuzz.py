@@ -199,3 +199,38 @@ def test_damaged_records_decode_and_round_trip(rng, records):
             record.parts[tag] = mutated(rng, record.parts.get(tag, bytes(16)))
         check_printing(formatter, decoder.decode(record))
         assert to_record(json.loads(json.dumps(from_record(record))), set()) == record
+
+
+def test_damaged_cycles_are_explained_and_reported(rng, tmp_path, capsys):
+    source = CaptureFile(Path(__file__).parents[2] / "notebooks/data/libcuda/590.ckpt")
+    every = [
+        r
+        for r in source.records()
+        if r.kind not in (Kind.COPY, Kind.IOCTL, Kind.MMAP, Kind.MUNMAP)
+        or r.flags & 16
+        or rng.random() < 0.01
+    ]
+    path, explained = tmp_path / "fuzz.ckpt", 0
+    for round_number in range(ROUNDS // 8):
+        first = rng.randrange(len(every))
+        with writer.create(path, rng.choice([source.meta, {}])) as output:
+            for record in map(copy.copy, every[first : first + 700]):
+                if rng.random() < 0.04:
+                    name = rng.choice(["length", "offset", "addr", "pid", "ret", "request"])
+                    huge = [(1 << 64) - 1] * (name in ("length", "offset", "addr"))
+                    setattr(record, name, rng.choice([*EDGES, *huge]))
+                if rng.random() < 0.02:
+                    record.end_ns = record.start_ns + rng.choice([0, 10**9, 1 << 60])
+                if rng.random() < 0.97:
+                    output.add(record)
+        page = ["-o", tmp_path / "page.html"] * (round_number % 8 == 0)
+        status = main(["explain", str(path), *rng.choice([[], ["--json"], ["--cycle", "1"]])])
+        explained += status == 0
+        for words in (
+            ["report", path, path, *page],
+            ["report", path, "--json"],
+            ["diff", path, path],
+        ):
+            assert main(list(map(str, words))) == 0
+        assert "Traceback" not in capsys.readouterr().err
+    assert explained
