@@ -102,7 +102,7 @@ def random_server(length: int, **how: Any) -> Server:
 def run(*command: object) -> tuple[float, str]:
     began = time.perf_counter()
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=_PATIENCE_S)
-    assert not done.returncode, f"{command}: {done.stderr[-2000:]}"
+    assert not done.returncode, done.stderr[-2000:]
     return time.perf_counter() - began, done.stdout
 
 

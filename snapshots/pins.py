@@ -1,6 +1,7 @@
 """The manifests in `images/`, each of which keeps a suspended or dumped process's chunks."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import procfs
 from ckptscope.snapshots import formats
 from ckptscope.snapshots.folder import Folder
+from ckptscope.snapshots.tree import own_pid
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 
@@ -24,11 +26,20 @@ class Pin(NamedTuple):
     stored_bytes: int = 0
 
 
+def _clock_offset(pid: int | str) -> float:
+    """Return the ticks that its time namespace adds to times since boot. CRIU makes one."""
+    for line in procfs.read(f"/proc/{pid}/timens_offsets").splitlines():
+        clock, seconds, nanoseconds = line.split()
+        if clock in ("boottime", str(time.CLOCK_BOOTTIME)):
+            return (int(seconds) + int(nanoseconds) / 1e9) * os.sysconf("SC_CLK_TCK")
+    return 0
+
+
 def _is_owner(pid: int, manifest: formats.Manifest) -> bool:
     found = procfs.stat(pid)
-    if not found or found.started != manifest.started or found.state in "ZX":
+    if not found or found.state in "ZX" or own_pid(pid) != manifest.pid:
         return False
-    return procfs.status(pid).get("NSpid", str(pid)).split()[-1] == str(manifest.pid)
+    return abs(found.started + _clock_offset(pid) - _clock_offset("self") - manifest.started) < 2
 
 
 def _state(manifest: formats.Manifest) -> str:

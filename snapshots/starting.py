@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptscope.checkpoint.admission import hostroom
 from ckptscope.checkpoint.driver import devicemap, store
 from ckptscope.checkpoint.driver.guardian import Guardian
 from ckptscope.checkpoint.host import folders, nvml, procfs
@@ -24,6 +25,7 @@ from ckptscope.snapshots.progress import Progress, threads, watching
 from ckptscope.snapshots.record import Record
 
 _MEND = "Copy the store again, or save the snapshot anew."
+_LOST_THE_PID = ("Can't fork for", "Unable to create a thread")  # as CRIU says it
 
 
 class Replica(NamedTuple):
@@ -69,8 +71,6 @@ def _check_needs(found: Record, progress: Progress) -> None:
 
 
 def _fits_in_cache(chunks: Sequence[Chunk]) -> bool:
-    from ckptscope.checkpoint.admission import hostroom
-
     room = min(hostroom.rooms(os.getpid()).values(), default=0)
     return 2 * sum(chunk.length for chunk in chunks) < room
 
@@ -130,47 +130,50 @@ def _provide(stack: ExitStack, place: Path, found: Record, log: int) -> dict[str
     return provided | {images.LOG: log}
 
 
-def _lay_out(work: Path, place: Path, found: Record, files: Image, chosen: dict[int, int]) -> Path:
-    """Return a folder with the snapshot's images as this replica needs them."""
+class _Plan(NamedTuple):
+    """What CRIU needs to restore one replica."""
+
+    criu: str
+    view: Path  # a folder with links to the snapshot's images, but for `files`
+    files: Image
+    ports: dict[int, int]
+    provided: dict[str, int]
+
+
+def _lay_out(work: Path, place: Path, found: Record) -> Path:
     (view := work / "images").mkdir()
     for part in found.parts:
         if part.path != images.FILES:
             (view / part.path).symlink_to(place / part.path)
-    files.write(images.with_ports(files, chosen), view / images.FILES)
     return view
 
 
-def _any_taken(tids: Sequence[int]) -> bool:
-    return any(os.path.exists(f"/proc/{tid}") for tid in tids)
-
-
 @contextmanager
-def _restored(
-    criu: str, view: Path, provided: Mapping[str, int], new_pids: bool
-) -> Iterator[dict[int, int]]:
+def _restored(plan: _Plan, new_pids: bool) -> Iterator[dict[int, int]]:
     """Give the pid that each process has here. They all die if the block, or we, fail."""
-    restore = program.Restore(criu, view, view.parent, provided, new_pids)
+    restore = program.Restore(plan.criu, plan.view, plan.view.parent, plan.provided, new_pids)
     with Guardian(program.abandon, restore.pid, restore.started):
         try:
+            files = images.for_replica(plan.files, plan.ports, restore.pid_namespace)
+            plan.files.write(files, plan.view / images.FILES)
             restore.finish()
-            below = {
-                pid: procfs.status(pid).get("NSpid") for pid in procfs.descendants(restore.pid)
-            }
-            yield {int((ids or str(pid)).split()[-1]): pid for pid, ids in below.items()}
+            below = procfs.descendants(restore.pid)
+            yield {tree.own_pid(pid): pid for pid in below}
         except BaseException:
+            restore.cancel()
             program.abandon(restore.pid, restore.started)
             raise
 
 
-def _restore(stack: ExitStack, criu: str, view: Path, provided: dict[str, int]) -> dict[int, int]:
+def _restore(stack: ExitStack, plan: _Plan) -> dict[int, int]:
     """The processes get their old pids if those are free, and otherwise a namespace for them."""
-    if not _any_taken(images.thread_ids(view)):
+    if not any(os.path.exists(f"/proc/{tid}") for tid in images.thread_ids(plan.view)):
         try:
-            return stack.enter_context(_restored(criu, view, provided, new_pids=False))
+            return stack.enter_context(_restored(plan, new_pids=False))
         except CriuFailed as error:
-            if "File exists" not in str(error) and "Unable to create a thread" not in str(error):
+            if not any(words in str(error) for words in _LOST_THE_PID):
                 raise
-    return stack.enter_context(_restored(criu, view, provided, new_pids=True))
+    return stack.enter_context(_restored(plan, new_pids=True))
 
 
 def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Replica:
@@ -193,19 +196,15 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
 
         log, log_path = _open_log(stack, name, wishes.log)
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ckptscope-")))
-        view = _lay_out(work, place, found, files, chosen)
+        view, provided = _lay_out(work, place, found), _provide(stack, place, found, log)
         with watching("Restoring the processes", lambda: 0, progress):
-            here = _restore(stack, criu, view, _provide(stack, place, found, log))
+            here = _restore(stack, _Plan(criu, view, files, chosen, provided))
         if not {found.pid, *(member.pid for member in found.members)} <= here.keys():
             raise Error(f"It exited as soon as it was restored. Its output is in {log_path}.")
         pids = [here[member.pid] for member in found.members]
-        orders = {"STORE_MOVED_TO": str(folder.path)}
         for member in found.members:
             if member.manifest:
-                store.status(
-                    here[member.pid],
-                    orders | {"STORE_PREFETCHED": "1"} if is_prefetched else orders,
-                )
+                store.rehome(here[member.pid], str(folder.path), is_prefetched)
         with watching("Loading GPU memory", lambda: tree.bytes_moved(pids, "rchar"), progress):
             Job(pids).resume(moves or None, wait=wishes.wait)
         return Replica(here[found.pid], chosen, log_path)

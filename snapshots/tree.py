@@ -1,4 +1,4 @@
-"""What /proc says about a process tree that is about to be saved."""
+"""What /proc says about a process tree that is being saved or started."""
 
 import os
 import stat
@@ -32,6 +32,11 @@ def check(pids: Sequence[int]) -> None:
                     )
         if (tracer := procfs.status(pid).get("TracerPid", "0")) != "0":
             raise Refused(f"{refusal}: process {tracer} traces {pid}, so CRIU cannot. Detach it.")
+
+
+def own_pid(pid: int) -> int:
+    """Return the pid that the process has in its own namespace."""
+    return int(procfs.status(pid).get("NSpid", str(pid)).split()[-1])
 
 
 def outside_sockets(root: int) -> list[int]:

@@ -14,7 +14,6 @@ from ckptscope.checkpoint.errors import Refused
 from ckptscope.errors import Error
 from ckptscope.text import printable
 
-PARTS = ("chunks", "images", "drafts")
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -139,6 +138,14 @@ def finish(pid: int) -> None:
 def recall(pid: int) -> None:
     """Make the staging buffer read as the image again, if it is in a store."""
     _raise_failure("read", pid, status(pid, {"STORE_RECALL": "1"}))
+
+
+def rehome(pid: int, folder: str, is_prefetched: bool) -> None:
+    """Tell a process that CRIU has restored where the store with its image is now.
+
+    `is_prefetched` says that somebody is reading its chunks into the page cache.
+    """
+    status(pid, {"STORE_MOVED_TO": folder} | ({"STORE_PREFETCHED": "1"} if is_prefetched else {}))
 
 
 def why_failed(pid: int) -> str | None:

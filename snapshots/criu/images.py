@@ -1,12 +1,14 @@
 """Cut a dump's ties to the place where it was made, and see which ties remain."""
 
 import os
+import re
 import socket
 import struct
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptscope.snapshots import formats
 from ckptscope.snapshots.criu.wire import Image, Message
 
 FILES = "files.img"
@@ -26,6 +28,9 @@ _PIPE_ID, _PIPE_FLAGS = 2, 3  # pipe_entry
 _PID, _GROUP, _SESSION, _THREADS = 1, 3, 4, 5  # pstree_entry
 _REMAP_FROM = 1  # remap_file_path_entry
 _TCP_CLOSE, _TCP_LISTEN = 7, 10
+
+# libcuda listens on an abstract socket that is named after its pid namespace and its pid.
+_DRIVERS_SOCKET = re.compile(rb"(?<=^\0cuda-uvmfd-)\d+(?=-\d+)")
 
 
 class Listener(NamedTuple):
@@ -169,10 +174,14 @@ def _is_bound(inet: Message) -> bool:
 def listeners(files: Image) -> Iterator[Listener]:
     for inet in filter(_is_bound, _of_type(files, _INET, _AS_INET)):
         family, words = inet.number(_INET_FAMILY), inet.numbers(_INET_ADDRESS)
+        try:
+            address = socket.inet_ntop(family, struct.pack(f"<{len(words)}I", *words))
+        except (ValueError, OverflowError, struct.error):
+            raise formats.damage(files.path, "has a socket with an unknown address") from None
         yield Listener(
             family=family,
             kind=inet.number(_INET_TYPE),
-            address=socket.inet_ntop(family, struct.pack(f"<{len(words)}I", *words)),
+            address=address,
             port=inet.number(_INET_PORT),
             v6_only=bool(inet.number(_INET_V6_ONLY)),
             reuses_port=bool(inet.inner(_INET_OPTIONS).number(_OPTION_REUSES_PORT)),
@@ -180,16 +189,21 @@ def listeners(files: Image) -> Iterator[Listener]:
 
 
 def socket_names(files: Image) -> set[str]:
-    """Return the names of its Unix sockets, as /proc/net/unix spells them."""
+    """Return the names of its Unix sockets, but for libcuda's, as /proc/net/unix spells them."""
     named = (each for each in _of_type(files, _UNIX, _AS_UNIX) if not each.number(_UNIX_DELETED))
-    names = (each.data(_UNIX_NAME).decode(errors="replace") for each in named)
+    raw = (each.data(_UNIX_NAME) for each in named)
+    names = (name.decode(errors="replace") for name in raw if not _DRIVERS_SOCKET.search(name))
     return {n.replace("\0", "@") if n[0] == "\0" else n.rstrip("\0") for n in names if n}
 
 
-def with_ports(files: Image, ports: Mapping[int, int]) -> Iterator[Message]:
+def for_replica(files: Image, ports: Mapping[int, int], pid_namespace: int) -> Iterator[Message]:
+    """Yield the files with these ports, and libcuda's socket with the name that it has there."""
     for file in files.messages:
-        inet = file.inner(_AS_INET)
+        inet, unix = file.inner(_AS_INET), file.inner(_AS_UNIX)
+        name, is_drivers = _DRIVERS_SOCKET.subn(b"%d" % pid_namespace, unix.data(_UNIX_NAME))
         if _is_bound(inet) and (port := ports.get(inet.number(_INET_PORT))):
             yield file.changed({_AS_INET: inet.changed({_INET_PORT: port})})
+        elif is_drivers:
+            yield file.changed({_AS_UNIX: unix.changed({_UNIX_NAME: name})})
         else:
             yield file

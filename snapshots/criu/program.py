@@ -122,22 +122,29 @@ class Restore:
         command = _command(criu, "restore", images, work, "post-resume", f"echo {_READY}")
         command += [f"--inherit-fd=fd[{fd}]:{path[1:]}" for path, fd in provided.items()]
         # It waits for a line, so that nothing runs before the caller knows what to clean up.
-        # The line comes by way of stderr, since a job in the background has no stdin.
-        detached = 'exec 2<&0; (read -r go <&2 && exec "$@" 2>&1) & echo $!'
+        detached = ["setsid", "--fork", "/bin/sh", "-c", 'echo $$; exec "$@"', "sh"]
+        gate = ["/bin/sh", "-c", 'readlink /proc/self/ns/pid; read -r go && exec "$@"', "sh"]
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", detached, "sh", *_NEW_PIDS * new_pids, *command],
+            [*detached, *_NEW_PIDS * new_pids, *gate, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             cwd="/",
             pass_fds=[*provided.values()],
-            start_new_session=True,
         )
         assert self._shell.stdout
-        said = self._shell.stdout.readline()
+        said = self._shell.stdout.readline() + self._shell.stdout.readline()
         self._shell.wait()
-        if not said.strip().isdigit() or not (found := procfs.stat(int(said))):
-            raise _failure("start", said)
-        self.pid, self.started = int(said), found.started
+        numbers = re.fullmatch(rb"(\d+)\npid:\[(\d+)\]\n", said)
+        if not numbers or not (found := procfs.stat(int(numbers[1]))):
+            with self._shell:
+                raise _failure("start", said.partition(b"\n")[2] or said)
+        self.pid, self.pid_namespace = map(int, numbers.groups())
+        self.started = found.started
+
+    def cancel(self) -> None:
+        """Have it end without restoring anything, unless it has begun."""
+        self._shell.__exit__(None, None, None)
 
     def finish(self) -> None:
         """Let it run, and wait until the tree does."""
@@ -160,20 +167,20 @@ def kill(pids: Sequence[int]) -> None:
             os.kill(pid, signal.SIGKILL)
     deadline = time.monotonic() + _DYING_S
     for pid in pids:
-        while len(procfs.numbered(f"/proc/{pid}/task")) > 1 or _lives(pid):
+        while len(procfs.numbered(f"/proc/{pid}/task")) > 1 or lives(pid):
             if time.monotonic() > deadline:
                 return
             time.sleep(0.005)
 
 
-def _lives(pid: int) -> bool:
+def lives(pid: int) -> bool:
     return (found := procfs.stat(pid)) is not None and found.state not in "ZX"
 
 
 def abandon(pid: int, started: int) -> None:
     """Kill what the `Restore` with that pid has made. It then ends by itself."""
     deadline = time.monotonic() + _DYING_S
-    while (found := procfs.stat(pid)) and found.started == started and _lives(pid):
+    while (found := procfs.stat(pid)) and found.started == started and lives(pid):
         if time.monotonic() > deadline:
             return kill([pid])
         kill(procfs.descendants(pid))

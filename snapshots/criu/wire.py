@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ckptscope.snapshots import formats
+from ckptscope.snapshots.errors import Damaged
 
 _HEAD = 8
 _VARINT, _COUNTED = 0, 2
@@ -73,7 +74,10 @@ class Message:
         return next(values, b"")
 
     def inner(self, field: int) -> "Message":
-        return Message(self.data(field))
+        try:
+            return Message(self.data(field))
+        except ValueError as error:
+            raise Damaged(f"CRIU's images are not those of CRIU 4: {error}.") from None
 
     def changed(self, values: "dict[int, int | bytes | Message | None]") -> "Message":
         """Return a copy with these values, and without the fields that are given as None."""
