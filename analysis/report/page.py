@@ -114,18 +114,18 @@ def _slowest_sentence(slowest: Sequence[SlowCall]) -> list[str]:
     ]
 
 
-def _slowest_table(slowest: Sequence[SlowCall]) -> summary.Table:
+def _slowest_table(slowest: Sequence[SlowCall], of_job: bool) -> summary.Table:
     rows = [
         [
             call.name,
             call.phase,
-            f"{call.cycle} ({summary.MODE_NAMES[call.mode]})",
-            str(call.pid or "unknown"),
+            f"{call.cycle} ({call.mode})",
+            *[str(call.pid)] * of_job,
             text.duration(call.duration_ns),
         ]
         for call in slowest
     ]
-    return summary.Table(["call", "phase", "cycle", "pid", "time"], rows, 3)
+    return summary.Table(["call", "phase", "cycle", *["pid"] * of_job, "time"], rows, 3)
 
 
 def _ioctls(found: Comparison) -> list[dict[str, Any]]:
@@ -188,7 +188,7 @@ def _section(found: Comparison, file_name: str) -> dict[str, Any]:
         "cycles": summary.cycles_table(found, explained),
         "timeline": _chart(partial(cycle_plots.timeline, cycles)) if cycles else None,
         "phases": summary.phases_table(found),
-        "slowest": _slowest_table(slowest),
+        "slowest": _slowest_table(slowest, len(found.chosen.outline.pids) > 1),
         "rates": _chart(partial(cycle_plots.rates, found)),
         "staging": _staging_table(found),
         "direct": summary.direct_table(found),

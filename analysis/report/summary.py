@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckptscope import text
 from ckptscope.analysis.breakdown import ALL_PARTS, MOVING, PARTS
-from ckptscope.analysis.cycles import Comparison, Cycle, Mode
+from ckptscope.analysis.cycles import MODES, Comparison, Cycle, Mode
 from ckptscope.analysis.explain.explanation import Explanation, cycles_text
 from ckptscope.analysis.report.data import as_json as as_json
 from ckptscope.analysis.secrets import program_name, without_arguments
@@ -109,6 +109,9 @@ def headline(found: Comparison) -> str:
     if not found.modes:
         return "This capture holds no complete checkpoint and restore."
     first, *others = found.modes.values()
+    if len(others) > 2:  # the quickest of each path stands for it
+        paths = ([m for m in others if (m.name in MODES) == staged] for staged in (True, False))
+        others = [min(modes, key=lambda m: m.typical.moving_ns) for modes in paths if modes]
     cycle = first.typical
     sentence = what_is_timed(cycle)
     sentence += f" of {text.size(cycle.size_bytes)}" if cycle.size_bytes else ""

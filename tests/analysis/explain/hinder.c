@@ -1,7 +1,9 @@
 /* Preloaded behind the shim, this slows one thing down while the stand-in's fault of that name is
- * set: "slow-faults", "slow-call" or "stall". With HINDER_CORES set, every core copies slowly. */
+ * set: "slow-faults", "slow-call" or "stall". With HINDER_CORES set, every core copies slowly.
+ * With "lose-huge-pages", the process gets none from its fourth checkpoint on. */
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <time.h>
 
 #include "standin.h"
@@ -22,8 +24,11 @@ void *mmap(void *addr, size_t length, int prot, int flags, int fd, off_t offset)
 
 int ioctl(int fd, unsigned long request, uint32_t *arg) {
     int (*next)(int, unsigned long, void *) = dlsym(RTLD_NEXT, "ioctl");
-    if ((request & 0xffff) == ('F' << 8 | 0x2b) && arg[3] == STAGING_CLASS && fault("slow-call"))
-        pause_ns(LONG_NS);
+    static unsigned checkpoints;
+    if ((request & 0xffff) == ('F' << 8 | 0x2b) && arg[3] == STAGING_CLASS) { /* after the map */
+        if (fault("slow-call")) pause_ns(LONG_NS);
+        if (fault("lose-huge-pages") && ++checkpoints == 3) prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+    }
     return next(fd, request, arg);
 }
 

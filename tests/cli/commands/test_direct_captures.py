@@ -8,7 +8,7 @@ import ckptscope
 from ckptscope.checkpoint.driver import control
 from ckptscope.tracer.capture.reader import CaptureFile
 from support import standin
-from support.standin import DATA, MIB
+from support.standin import DATA, MIB, ROOT
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def compared(standin_libraries, tmp_path_factory):
 
 def test_the_rows_agree_with_what_the_shim_counted(compared, run):
     path, printed = compared
-    assert "by the direct path" in printed and "direct with a kept copy" in printed
+    assert "Direct, kept copy: the largest part is" in printed
     cycles, notes = run("report", path, "--json")[0]["cycles"], CaptureFile(path).meta["cycles"]
     assert [cycle["mode"] for cycle in cycles] == ["stock", "fast", "kept", "direct", "direct-kept"]
     assert len({cycle["size_bytes"] // (2 * MIB) for cycle in cycles}) == 1
@@ -61,3 +61,14 @@ def test_copying_ahead_and_parking_are_phases(world, run, tmp_path):
     assert "direct_unmap" in run("show", tmp_path / "c", "--phase", "park")
     assert "Park + restore of 8.0 MiB took" in run("report", tmp_path / "c")
     assert ckptscope.explain(tmp_path / "c")[0].total_ns == phases.duration_ns[1:].sum()
+
+
+def test_real_direct_cycles_are_told_apart_and_are_quiet():
+    path = ROOT / "notebooks/data/libcuda/590.ckpt"
+    found = ckptscope.report(path)
+    assert found.headline.endswith("548.0 ms direct with a kept copy (5.5 times as fast).")
+    asked = [note["mode"] for note in CaptureFile(path).meta["cycles"]]
+    assert [cycle.mode for cycle in found.captures[0].cycles] == asked
+    every = ckptscope.explain(path)
+    assert not any(one.stands_out for one in every) and not every[14].causes
+    assert [cause.kind for cause in every[13].causes] == ["page_faults"]
