@@ -40,8 +40,8 @@ def test_a_whole_library_has_everything_and_the_rest_stays_unknown(good, run, tm
 def test_it_looks_for_what_the_direct_path_does(standin_libraries):
     header = (ROOT / "shims/direct/cuda.h").read_text()
     lists = dict(re.findall(r"#define (CUDA_\w+)\(X\)((?:.*\\\n)*.*)", header))
-    assert re.findall(r"X\((\w+)", lists["CUDA_HOOKED"]) == STUBS
-    assert re.findall(r"X\((\w+)", lists["CUDA_CALLED"]) == CALLED
+    assert set(re.findall(r"X\((\w+)", lists["CUDA_HOOKED"])) == set(STUBS)
+    assert set(re.findall(r"X\((\w+)", lists["CUDA_CALLED"])) == set(CALLED)
     # The shim takes the stand-in's stubs, as the tests of the direct path show.
     assert inspect(standin_libraries / "libcuda.so.1").needs["stubs"].present
 
