@@ -5,8 +5,9 @@
   random        48 GiB of random data that all changes, against pinned copies
   sizes         from 64 MiB up, against the staging path
   weights=FILE  the bf16 values in FILE, tiled to 32 GiB, against pinned copies
-  frameworks    PyTorch, JAX and CuPy: results, throughput and loading, against a plain run;
+  frameworks    PyTorch, JAX and CuPy: results and throughput, against a plain run;
                 or `frameworks=NAME,...` for some of them
+  loading       the time that PyTorch takes to load a 7B shape, against a plain run
 
 Times are a bare client's. Each figure is a median of 3, and the data is verified after each cycle.
 
@@ -229,27 +230,40 @@ def weights(path: str) -> None:
 
 
 def framework(words: list[str]) -> None:
-    runs = []
-    for env in (None, under(direct=1, keep=1)):
-        with program(words, env) as (pid, load_s, ask):
-            hashes: list[str] = []
-            subject = Subject(pid, lambda: ask("change"), lambda h=hashes: h.append(ask("check")))
-            for park in (False, True):
-                if env:
+    hashes: dict[bool, list[str]] = {False: [], True: []}
+    rates, loads = [], []
+    for direct, seen in hashes.items():
+        with program(words, under(direct=1, keep=1) if direct else None) as (pid, load_s, ask):
+            subject = Subject(pid, lambda: ask("change"), lambda to=seen: to.append(ask("check")))
+            loads.append(load_s)
+            rates.append(median(float(ask("rate")) for _ in range(REPEAT)))
+            for park in (True, False):
+                if direct:
                     shim = subject.cycle(park=park).shim
                 else:
                     subject.change()
                     subject.verify()
-            runs.append((hashes, median(float(ask("rate")) for _ in range(REPEAT)), load_s))
-    (wanted, plain_rate, plain_s), (got, rate, load_s) = runs
+            if direct:
+                rates.append(median(float(ask("rate")) for _ in range(REPEAT)))
     ours, left = shim.direct.outcomes["checkpoint"], shim.outcomes["checkpoint"].copied_bytes
+    plain, fresh, cycled = rates
     print(
-        f"{':'.join(words)}: results {'identical' if got == wanted else 'DIFFER'}; "
+        f"{':'.join(words)}: results {'identical' if hashes[True] == hashes[False] else 'DIFFER'}; "
         f"{size(ours.total_bytes)} direct, {size(left)} left to the driver with its context "
         f"({ours.total_bytes / (ours.total_bytes + left):.1%}); "
-        f"throughput {rate / plain_rate - 1:+.2%}; loading {load_s:.2f} s against {plain_s:.2f}",
+        f"throughput {fresh / plain - 1:+.2%}, and {cycled / plain - 1:+.2%} after the cycles; "
+        f"one loading {loads[1]:.2f} s against {loads[0]:.2f}",
         flush=True,
     )
+
+
+def loading() -> None:
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    for _ in range(REPEAT):
+        for direct, seen in seconds.items():
+            with program(["inference"], under(direct=1) if direct else None) as (_, load_s, _):
+                seen.append(load_s)
+    print(f"loading: {spread(seconds[True])}, against {spread(seconds[False])} in a plain run")
 
 
 def frameworks(names: str = ",".join(FRAMEWORKS)) -> None:
@@ -258,7 +272,7 @@ def frameworks(names: str = ",".join(FRAMEWORKS)) -> None:
 
 def main(parts: list[str]) -> None:
     known: dict[str, Callable[..., None]] = {
-        f.__name__: f for f in (engine, random, sizes, weights, frameworks)
+        f.__name__: f for f in (engine, random, sizes, weights, frameworks, loading)
     }
     known |= {"stock": lambda: engine(True), "framework": lambda name: framework(name.split(":"))}
     failed = False
