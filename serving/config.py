@@ -39,6 +39,7 @@ class Model:
     gpus: int | tuple[int, ...] = 1
     concurrency: int | None = None
     pin: bool = False
+    resident: bool = False
     preload: bool = False
     swap: str = "direct"
     park: bool = True
@@ -48,6 +49,15 @@ class Model:
     @property
     def gpu_count(self) -> int:
         return self.gpus if isinstance(self.gpus, int) else len(self.gpus)
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether it belongs on the GPU even while nobody asks for it."""
+        return self.pin or self.resident
+
+    @property
+    def starts_unasked(self) -> bool:
+        return self.is_wanted or self.preload
 
     @property
     def can_park(self) -> bool:
@@ -241,7 +251,7 @@ _MODEL: _Readers = {
     "gpus": _gpus,
     "concurrency": _whole,
     "swap": _swap,
-    **dict.fromkeys(("pin", "preload", "park", "keep", "snapshot"), _flag),
+    **dict.fromkeys(("pin", "resident", "preload", "park", "keep", "snapshot"), _flag),
 }
 _TOP: _Readers = {
     "models": _pairs,

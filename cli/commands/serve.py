@@ -52,13 +52,15 @@ class _Log:
     def __init__(self) -> None:
         self._events: queue.Queue[dict[str, Any] | None] = queue.Queue(_BACKLOG)
         self._dropped = 0
+        self._fd = os.dup(sys.stdout.fileno())
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Ray prints its warnings there
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
 
     def __call__(self, event: dict[str, Any]) -> None:
         if event["event"] == "listening":
             note(f"Serving at {event['url']}/v1, with a live page at {event['url']}/")
-        elif event["event"] == "notice" and sys.stderr.isatty() and not sys.stdout.isatty():
+        elif event["event"] == "notice" and not os.isatty(self._fd):
             note(event["message"])
         try:
             self._events.put_nowait(event | {"dropped": self._dropped} if self._dropped else event)
@@ -74,9 +76,9 @@ class _Log:
     def _write(self) -> None:
         while event := self._events.get():
             line = f"{json.dumps(event)}\n".encode()
-            with suppress(OSError):  # not through sys.stdout, whose lock we would hold at the exit
+            with suppress(OSError):
                 while line:
-                    line = line[os.write(sys.stdout.fileno(), line) :]
+                    line = line[os.write(self._fd, line) :]
 
 
 def _require(extra: str, *modules: str) -> None:

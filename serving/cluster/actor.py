@@ -70,6 +70,9 @@ class NodeActor:
     async def preload(self, model: str) -> None:
         self._node.preload(model)
 
+    async def dismiss(self, model: str) -> None:
+        self._node.dismiss(model)
+
     async def admit(self, number: int, model: str) -> float | Rejected:
         """Wait for the model, and keep it running until `end`. Return the seconds waited."""
         self._requests[number] = _Request(model)

@@ -1,6 +1,7 @@
 """A backend that keeps an actor on each Ray node, and sends each request to the best of them."""
 
 import asyncio
+import dataclasses
 import itertools
 import math
 import time
@@ -28,7 +29,8 @@ class Cluster:
     """Runs the models on every node that has CPUs or GPUs, and reserves those GPUs in Ray."""
 
     def __init__(self, config: Config, emit: Emit, address: str) -> None:
-        self._config, self._emit, self._address = config, emit, address
+        self._config = dataclasses.replace(config, api_keys=())  # it is sent to every node
+        self._emit, self._address = emit, address
         self._placement = Placement()
         self._actors: dict[str, Any] = {}  # like the next two, by Ray's node id
         self._statuses: dict[str, dict[str, Any]] = {}
@@ -37,7 +39,7 @@ class Cluster:
         self._numbers = itertools.count()
         self._unplaced = 0
         # Models to start without a request, and those that a lost node was running.
-        self._homeless = {name for name, m in config.models.items() if m.pin or m.preload}
+        self._homeless = {name for name, m in config.models.items() if m.starts_unasked}
 
     async def open(self) -> None:
         nodes.connect(self._address)
@@ -153,6 +155,8 @@ class Cluster:
             self._emit({"event": "node_joined", "node": news.status["name"]})
         self._actors[node], self._statuses[node] = actor, news.status
         self._placement.update(node, news.view)
+        for name in self._placement.spares(node):  # as when a node was only thought to be lost
+            actor.dismiss.remote(name)
         self._joined.set()
         for event in news.events:
             self._emit(event)
@@ -162,7 +166,7 @@ class Cluster:
             return
         for name, model in self._config.models.items():
             was_running = status["models"].get(name, {}).get("state") == "running"
-            if self._placement.home(name) == node and (was_running or model.pin):
+            if self._placement.home(name) == node and (was_running or model.is_wanted):
                 self._homeless.add(name)
         del self._actors[node]
         self._placement.remove(node)

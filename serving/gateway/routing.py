@@ -1,7 +1,6 @@
 """Which model a request is for, and what is passed on to its server."""
 
 import email.parser
-import email.policy
 import json
 from collections.abc import Mapping
 from urllib.parse import unquote
@@ -21,6 +20,7 @@ _OF_ONE_HOP = (
 _OF_THE_BODY_AS_SENT = ("host", "content-length", "content-encoding", "expect")
 _OF_OUR_KEY = ("authorization", "x-api-key")
 _NAMES_SHOWN = 10
+_MOST_FIELDS, _FIELD_BYTES = 256, 4096
 
 
 def end_to_end(headers: Headers, *others: str) -> Headers:
@@ -31,12 +31,13 @@ def end_to_end(headers: Headers, *others: str) -> Headers:
 
 
 def _form_field(content_type: str, body: bytes) -> str | None:
-    head = f"Content-Type: {content_type}\r\n\r\n".encode(errors="replace")
-    form = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(head + body)
-    for part in form.iter_parts():
-        if part.get_param("name", header="content-disposition") == "model":
-            value = part.get_payload(decode=True)
-            return value.decode(errors="replace") if isinstance(value, bytes) else None
+    """The form's field `model`. Only headers are parsed, since a file beside it may be large."""
+    parse = email.parser.BytesHeaderParser().parsebytes
+    boundary = parse(f"Content-Type: {content_type}".encode(errors="replace")).get_boundary("")
+    for part in body.split(f"--{boundary}".encode(errors="replace"), _MOST_FIELDS):
+        head, _, value = part[:_FIELD_BYTES].lstrip().partition(b"\r\n\r\n")
+        if parse(head).get_param("name", header="content-disposition") == "model":
+            return value.removesuffix(b"\r\n").decode(errors="replace")
     return None
 
 

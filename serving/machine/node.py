@@ -10,7 +10,6 @@ from contextlib import ExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 import aiohttp
-from yarl import URL
 
 from ckptscope.checkpoint.host import nvml
 from ckptscope.serving.config import Config
@@ -18,6 +17,7 @@ from ckptscope.serving.exchange import UNREACHED, Call, Emit, Rejected, Reply
 from ckptscope.serving.machine import gpus, process
 from ckptscope.serving.machine.records import Record, Records
 from ckptscope.serving.machine.server import Server
+from ckptscope.serving.machine.upstream import Connections
 from ckptscope.serving.scheduling import placement
 from ckptscope.serving.scheduling.planner import Limits
 from ckptscope.serving.scheduling.scheduler import Scheduler
@@ -78,24 +78,17 @@ class Node:
                 f"No NVIDIA GPU was found on {self.name}, so nothing is being swapped. "
                 "Servers start on demand, and stop when their ttl is over."
             )
-        # A connection is never used twice: a server may close an idle one just as we send on it.
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            auto_decompress=False,
-        )
+        self._connections = Connections()
         await self._observe()
         self._watcher = asyncio.create_task(self._watch())
         for name, model in config.models.items():
-            if (model.pin or model.preload) and not self._cluster:
+            if model.starts_unasked and not self._cluster:
                 self.preload(name)
 
     async def close(self) -> None:
         self._closing.set()
         self._watcher.cancel()
-        await self._session.close()
+        await self._connections.close()
         await asyncio.gather(*self._tasks)
         await asyncio.gather(*(self._blocking(s.stop) for s in self._servers.values() if s.record))
         self._threads.shutdown(wait=False)
@@ -104,6 +97,11 @@ class Node:
     def preload(self, name: str) -> None:
         """Start the model without a request."""
         self.scheduler.preload(name)
+        self._plan()
+
+    def dismiss(self, name: str) -> None:
+        """Stop the model, if it is idle."""
+        self.scheduler.dismiss(name, self._loop.time())
         self._plan()
 
     @asynccontextmanager
@@ -151,15 +149,8 @@ class Node:
             except (aiohttp.ClientError, OSError) as error:
                 raise broken(error) from None
 
-        url = URL(f"http://127.0.0.1:{record.port}{call.target}", encoded=True)
         try:
-            response = await self._session.request(
-                call.method,
-                url,
-                headers=call.headers,
-                data=call.body or None,
-                allow_redirects=False,
-            )
+            response = await self._connections.send(record.port, call)
         except aiohttp.ClientConnectorError as error:
             await asyncio.sleep(_WATCH_S)  # if it has died, that is known by then
             raise Rejected(UNREACHED, f"Cannot reach the server of {name}: {error}", 1) from None

@@ -14,7 +14,7 @@ from ckptscope.checkpoint.accelerator import launching, preload
 from ckptscope.checkpoint.accelerator.options import Options
 from ckptscope.checkpoint.driver import control, guard_status, service, store
 from ckptscope.checkpoint.driver.hold import PATIENCE_S, holding
-from ckptscope.checkpoint.errors import NotCuda
+from ckptscope.checkpoint.errors import NoProcess, NotCuda
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.job import Job
 from ckptscope.errors import Error
@@ -52,6 +52,7 @@ class Server:
         self._log_start = 0
         self._tier = Tier.STOPPED
         self._parks = model.can_park
+        self._suspended: set[int] = set()
 
     def carry_out(self, move: Move) -> Outcome:
         """Make the move, and return where the server is afterwards, also if that failed."""
@@ -271,6 +272,8 @@ class Server:
 
     def _resume(self) -> Outcome:
         job = self._job()
+        if lost := self._suspended - {*job.pids}:
+            raise NoProcess(f"Its process {min(lost)} ended while it was suspended.")
         self.steps |= job.resume().steps
         return self._measure(job)
 
@@ -281,7 +284,9 @@ class Server:
             if self._tier < Tier.RUNNING:
                 raise
             return self.stop()
-        size = self._size(job) if self._tier == Tier.RUNNING else None
+        size = None
+        if self._tier == Tier.RUNNING:
+            size, self._suspended = self._size(job), {*job.pids}
         if target == Tier.PARKED and self._parks:
             try:
                 self.steps |= job.suspend(keep_context=True).steps

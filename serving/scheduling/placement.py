@@ -56,6 +56,11 @@ class Placement:
         """Return the machine to which the model was last sent, if that is still there."""
         return self._homes.get(name)
 
+    def spares(self, node: str) -> list[str]:
+        """Return the machine's models that have a process at their home too, which is another."""
+        homes = ((name, self._homes.get(name, node)) for name in self.views[node].tiers)
+        return [name for name, home in homes if home != node and self.views[home].tiers.get(name)]
+
     def choose(self, model: Model) -> str | None:
         """Return the machine for a request, or None if there is no machine at all."""
         name, home = model.name, self._homes.get(model.name)

@@ -84,12 +84,13 @@ class Planner:
         if tenant.size is None and any(n.size is None and n.move for n in neighbours):
             return  # two that were never measured could not be told apart, nor both be safe
         fits = need <= 0 or all(self._free[gpu] >= need for gpu in gpus)
-        if not fits and (not may_evict or self._closed.intersection(gpus)):
+        is_open = self._closed.isdisjoint(gpus)
+        if not ((fits or is_open) if may_evict else (fits and is_open)):
             return
         self._in_line.add(tenant)
         if fits:
             tenant.gpus, tenant.claim = gpus, claim
-            why = "request" if tenant.queue else "restart" if tenant.failures else "preload"
+            why = "request" if tenant.queue else "restart" if tenant.revive else "preload"
             self._order(tenant, Tier.RUNNING, why)
             for gpu in gpus if tenant.tier == Tier.STOPPED else ():
                 self._on[gpu].append(tenant)
@@ -269,11 +270,12 @@ class Planner:
 
     def _retire(self, tenant: Tenant) -> None:
         model, since = tenant.model, tenant.last_used
-        if model.pin or not self._is_due(tenant.not_before):
+        if not self._is_due(tenant.not_before):
             return
-        if self._is_due(since + model.stop_after):
+        may_rest = not model.is_wanted
+        if may_rest and self._is_due(since + model.stop_after):
             self._order(tenant, Tier.STOPPED, "idle")
-        elif tenant.tier >= Tier.PARKED and self._is_due(since + model.ttl):
+        elif may_rest and tenant.tier >= Tier.PARKED and self._is_due(since + model.ttl):
             self._step_down(tenant, "idle")
         elif tenant.tier == Tier.PARKED and not model.park:
             self._step_down(tenant, "not to stay parked")
@@ -287,6 +289,7 @@ class Planner:
             and tenant.image is None
             and tenant.model.can_park
             and tenant.model.keep
+            and not tenant.model.pin
             and 0 < tenant.whole_bytes <= self._limits.host_ram - self._host_held
         )
 

@@ -37,7 +37,7 @@ class Scheduler:
         self._pending = Plan()  # what was decided between rounds
 
     def preload(self, name: str) -> None:
-        """Have the model started without a request. If it is pinned, it is kept running."""
+        """Start the model without a request. If it is pinned or resident, it stays wanted."""
         tenant = self.tenants[name]
         tenant.preload = tenant.tier == Tier.STOPPED
         self._wanted[tenant] = None
@@ -119,6 +119,15 @@ class Scheduler:
         tenant.error, tenant.moving_since = why, now
         self._pending.moves.append(tenant.move)
 
+    def dismiss(self, name: str, now: float) -> None:
+        """Stop a model that runs on another machine too, unless it is in use here."""
+        tenant = self.tenants[name]
+        if tenant in self.live and tenant.is_idle and not tenant.move:
+            tenant.move = Move(name, tenant.tier, Tier.STOPPED, tenant.gpus, "it runs elsewhere")
+            tenant.moving_since = now
+            self._pending.moves.append(tenant.move)
+            self._wanted.pop(tenant, None)
+
     def observe(self, free: Sequence[int], used: Mapping[str, int], epochs: Sequence[int]) -> None:
         """Take in a reading of each GPU's free bytes, and of the models that it could tell apart.
 
@@ -143,7 +152,7 @@ class Scheduler:
                 tenant.preload = tenant.revive = False
                 self._refuse_all(tenant, Refusal("no_room", why, _BACK_OFF_S[1]))
                 del self._wanted[tenant]
-            elif not (tenant.queue or tenant.preload or tenant.revive or tenant.model.pin):
+            elif not (tenant.queue or tenant.preload or tenant.revive or tenant.model.is_wanted):
                 del self._wanted[tenant]
             elif tenant.last_used == tenant.arrived_at:  # nobody sends it off before it has served
                 self._admit(tenant, plan, now)

@@ -12,7 +12,7 @@ import pytest
 from ckptscope import Job, Process
 from ckptscope.checkpoint.host import procfs
 from support.gateway import MODEL_MIB, SERVER, model, room_for
-from support.standin import MIB, wait_for
+from support.standin import MIB, TARGET, wait_for
 
 
 def cuda(**settings):
@@ -82,6 +82,20 @@ def test_a_ruined_server_is_replaced_and_its_request_is_served(world, serve):
     world.faults("fail-restore", pid=(pid := gateway.row("a")["pid"]))
     gateway.chat("a")
     assert is_gone(pid) and gateway.row("a")["pid"] != pid
+
+
+def test_a_tree_that_lost_a_worker_while_it_was_suspended_is_restarted(world, serve):
+    room_for(world, 1)
+    worker = 'sleep 1000 | "$0" "$1" 1 >up & until [ -s up ]; do sleep 0.01; done'
+    command = ["sh", "-c", f'{worker}; shift; "$@"', *TARGET, *SERVER, "4"]
+    gateway = serve({"a": {"cmd": command, "ttl": 0.1, "cwd": str(world.folder)}})
+    gateway.chat("a")
+    wait_for(lambda: gateway.row("a")["state"] == "host")
+    first, _ = Job([root := gateway.row("a")["pid"]], tree=True).pids
+    os.kill(first, 9)
+    wait_for(lambda: is_gone(first))
+    gateway.chat("a")
+    assert is_gone(root) and gateway.row("a")["pid"] != root
 
 
 def test_a_server_that_will_not_lock_is_stopped_in_the_end(world, serve):

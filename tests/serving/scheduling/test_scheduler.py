@@ -11,7 +11,7 @@ from ckptscope.serving.scheduling.placement import Placement, View
 from ckptscope.serving.scheduling.planner import Limits
 from ckptscope.serving.scheduling.scheduler import Scheduler
 from ckptscope.serving.scheduling.simulation import Request, Server, Simulation, skewed_load
-from ckptscope.serving.scheduling.state import Outcome, Tier
+from ckptscope.serving.scheduling.state import Outcome, Plan, Tier
 
 STOPPED, STORE, HOST, PARKED, RUNNING = Tier
 
@@ -142,6 +142,17 @@ def test_a_pinned_model_stays_and_one_that_cannot_fit_beside_it_is_refused():
     assert machine.in_order("") == {"p": RUNNING, "a": RUNNING, "b": STOPPED}
 
 
+def test_a_resident_model_gives_way_and_comes_back():
+    machine = Machine(server("r", 60, resident=True, ttl=1), server("a", 60, ttl=10))
+    machine.scheduler.preload("r")
+    machine.serve(("r", 0, 1), ("a", 10, 1))
+    assert [(at, tier) for at, name, tier in machine.log if name == "r"] == [
+        (0, RUNNING),
+        (10, PARKED),
+        (24, RUNNING),
+    ]
+
+
 def test_models_spread_over_gpus_and_one_may_span_them():
     servers = server("a", 60), server("b", 60), server("w", 60, gpus=2), server("n", 30, gpus=(1,))
     machine = Machine(*servers, gpus=(100, 100))
@@ -191,6 +202,18 @@ def test_a_first_start_that_fails_beside_others_gets_one_try_alone():
     assert [(ticket, why.message) for ticket, why in plan.refused] == [("request", "It ended.")]
 
 
+def test_a_spare_server_is_stopped_once_it_is_idle_and_stays_so():
+    scheduler = scheduler_with_a_running()
+    scheduler.arrive("a", "request", 1)
+    scheduler.dismiss("a", 1)
+    assert not scheduler.plan(1).moves
+    scheduler.leave("a", 2)
+    scheduler.dismiss("a", 2)
+    assert [move.target for move in scheduler.plan(2).moves] == [STOPPED]
+    scheduler.finished("a", Outcome(STOPPED), 3)
+    assert scheduler.plan(3) == Plan()
+
+
 def test_what_other_programs_hold_is_not_given_away():
     scheduler = scheduler_with_a_running()
     scheduler.observe([10], {"a": 45}, list(scheduler.epochs))
@@ -232,6 +255,7 @@ SERVERS = st.fixed_dictionaries(
         "swap": st.sampled_from(["direct", "direct", "staging", "restart"]),
         "park": st.booleans(),
         "keep": st.booleans(),
+        "resident": st.sampled_from([False, False, True]),
         "ttl": st.sampled_from([2, float("inf")]),
         "concurrency": st.sampled_from([None, 1]),
     }
@@ -263,6 +287,7 @@ def test_a_request_goes_where_its_model_is_warmest_and_cold_models_spread():
         placement.update(node, View(tiers, frozenset(), (100,)))
     placement.update("no gpu", View({}, frozenset(), ()))
     assert [placement.choose(model) for model in (a, b, c, b)] == ["y", "x", "z", "x"]
+    assert (placement.spares("x"), placement.spares("y")) == (["a"], [])
     placement.remove("y")
     assert placement.choose(a) == "x"
     placement.update("x", View({}, frozenset("b"), (100,)))

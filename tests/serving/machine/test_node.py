@@ -1,0 +1,49 @@
+import asyncio
+import json
+
+import pytest
+
+from ckptscope.errors import Error
+from ckptscope.serving.config import Config, Model
+from ckptscope.serving.exchange import Call
+from ckptscope.serving.machine import node
+from ckptscope.serving.machine.records import Record, Records, boot
+from support.gateway import SERVER
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+
+def test_a_server_that_lives_but_is_no_longer_ready_is_restarted(tmp_path, monkeypatch):
+    monkeypatch.setattr(node, "_WATCH_S", 0.02)
+    monkeypatch.setattr(node, "_PROBE_EVERY_S", 0.05)
+    events, model = [], Model("a", tuple(SERVER), gpus=0)
+
+    async def scenario(machine):
+        await machine.open()
+        try:
+            async with machine.exchange("a", Call("GET", "/fall-ill", [], b"")) as reply:
+                assert reply.status == 200
+            async with asyncio.timeout(60):
+                while not any(event.get("why") == "restart" for event in events):
+                    await asyncio.sleep(0.02)
+        finally:
+            await machine.close()
+
+    asyncio.run(scenario(node.Node(Config(tmp_path / "m.yaml", {"a": model}), events.append)))
+    (crash,) = (event for event in events if event["event"] == "crash")
+    assert crash["error"] == "/health of a no longer gives 200."
+
+
+def test_records_of_another_boot_or_cut_short_are_dropped_and_newer_ones_refused(tmp_path):
+    records = Records(tmp_path / "m.yaml")
+    records.write(kept := Record("a", "f", 11, 1, boot(), 1, []))
+    records.write(kept._replace(pid=12, boot="an earlier one"))
+    (records.folder / "13.json").write_text('{"version": 1, "mo')
+    assert records.left_behind() == [kept] and len([*records.folder.glob("*.json")]) == 1
+    (records.folder / "14.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(Error, match="a newer ckptscope"):
+        records.left_behind()
+    records.close()
