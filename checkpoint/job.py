@@ -141,7 +141,7 @@ class Job:
         folder = None if store is None else os.path.abspath(store)
         with self._transition("suspend", timeout_ms, cancel=cancel) as run:
             if self._tree:
-                run.log.note(fellows=[client.identity for client in self._clients])
+                run.log.add_facts(fellows=[client.identity for client in self._clients])
             operations.suspend(run, force, keep_context, folder)
             run.check_cancelled()
         return run.result

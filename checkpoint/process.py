@@ -93,7 +93,7 @@ class Process:
         with self._one_step("unlock") as run:
             if not run.among(State.LOCKED, State.PARKED):
                 run.unlock(run.members)  # the driver says why not
-            run.log.note(finish=("resume", {}))
+            run.log.add_facts(finish=("resume", {}))
             run.restore(run.among(State.PARKED))
             run.let_run(run.among(State.LOCKED))
         return run.result
@@ -173,5 +173,5 @@ class Process:
     def _one_step(self, verb: str, **how: Any) -> Iterator[Transition]:
         """A step that was asked for by itself stays taken if we die."""
         with self._transition(verb, **how) as run:
-            run.log.note(finish=("keep",))
+            run.log.add_facts(finish=("keep",))
             yield run

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from ckptscope.checkpoint.admission import ledger, needs
+from ckptscope.checkpoint.admission import ledger, needs, visibility
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.devicemap import uuid_text
 from ckptscope.checkpoint.driver.pipe import GiveUp
@@ -81,14 +81,22 @@ def _check_map(pid: int, need: needs.Need, moves: dict[str, str], here: dict[str
         )
 
 
-def _check_present(pid: int, held: Mapping[str, int], here: Mapping[str, str]) -> None:
-    if gone := [uuid for uuid in held if uuid not in here]:
+def _from_elsewhere(
+    client: Client, need: needs.Need, gone: str, gpus: Sequence[nvml.Gpu]
+) -> needs.Need:
+    """Return the need of a process whose GPU is not here, and for which no map names another.
+
+    One that CRIU has brought from another machine may be put on any GPU that it can see.
+    """
+    if ledger.recall(client):
         raise Refused(
-            f"Cannot restore {pid}: it was on {gone[0]}, which is not on this machine. Nothing was "
-            "changed. Name another GPU in a device map.",
+            f"Cannot restore {client.pid}: it was on {gone}, which is no longer on this machine. "
+            "Nothing was changed. Name another GPU in a device map.",
             options=["device_map"],
-            pids=[pid],
+            pids=[client.pid],
         )
+    held = dict.fromkeys(visibility.candidates(client.pid, gpus), max(need.held.values()))
+    return needs.Need(held, {}, estimated=True)
 
 
 def demands(
@@ -104,8 +112,8 @@ def demands(
             _check_map(client.pid, need, moves, here)
             if not held.keys() <= moves.keys():  # it may come from another machine
                 held = dict.fromkeys(moves, max(held.values()))
-        elif not need.parked:
-            _check_present(client.pid, held, here)
+        elif not need.parked and (gone := held.keys() - here.keys()):
+            held = (need := _from_elsewhere(client, need, min(gone), gpus)).held
         margin = 0 if need.parked else MARGIN  # a refill that fails can be tried again
         for old, amount in held.items():
             new = moves.get(old, old)
@@ -142,7 +150,7 @@ def shortfall(
                 f"{gpu.number} and {size(gpu.free_bytes or 0)} is free"
                 f"{f', with {size(others)} promised to other restores' if others else ''}. "
                 "Nothing was changed. Free some memory, or wait for it.",
-                options=["wait", "force"],
+                options=["wait", "force", *["device_map"] * demand.estimated],
                 pids=demand.pids,
             )
     return None

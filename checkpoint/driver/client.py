@@ -101,10 +101,10 @@ class Client:
             deadline += time.monotonic() - began
 
         def is_busy() -> bool:
-            if (late_s := time.monotonic() - deadline) < 0:
+            if (overdue_s := time.monotonic() - deadline) < 0:
                 return False
             now = liveness.alive(self.pid, tid)
-            return now.state != "R" or now.cpu_ticks > ticks + 1 or late_s > _STARVED_S
+            return now.state != "R" or now.cpu_ticks > ticks + 1 or overdue_s > _STARVED_S
 
         return is_busy
 

@@ -51,7 +51,7 @@ class ShimStatus(NamedTuple):
     staging_bytes: int
     kept_bytes: int
     busy: bool  # still unmapping or clearing the last buffer
-    sweep_ns: int
+    background_ns: int  # how long that took
     last_phase: str | None
     outcomes: dict[str, Outcome]
     direct: DirectStatus
@@ -99,7 +99,7 @@ def _parse(answer: bytes) -> ShimStatus:
         staging_bytes=number("staging_bytes"),
         kept_bytes=number("kept_bytes"),
         busy=bool(number("busy")),
-        sweep_ns=number("sweep_ns"),
+        background_ns=number("sweep_ns"),
         last_phase=values.get("last") or None,
         outcomes={p: outcome(p) for p in ("checkpoint", "restore") if f"{p}.result" in values},
         direct=direct_status.parse(values),

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 
 from ckptscope.checkpoint.driver import hold
 from ckptscope.checkpoint.host.log import WARNING, log
@@ -122,7 +123,8 @@ def _spawn(lifeline: int, journal: int, inherited: list[int]) -> int:
     )
     moves = [(journal, spare), (lifeline, 0), (spare, 1)]
     moves += [move for fd in inherited for move in ((fd, spare), (spare, fd))]
-    return os.posix_spawn(
+    spawn = partial(
+        os.posix_spawn,
         command[0],
         command,
         os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -131,9 +133,12 @@ def _spawn(lifeline: int, journal: int, inherited: list[int]) -> int:
             (os.POSIX_SPAWN_CLOSE, spare),
             (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),  # CRIU reads ours to its end
         ],
-        setsid=True,
         setsigmask=(),
     )
+    try:
+        return spawn(setsid=True)
+    except NotImplementedError:  # a Python that was built for an old glibc
+        return spawn(setpgroup=0)
 
 
 def _close_in_forked_child() -> None:

@@ -17,6 +17,7 @@ import struct
 from contextlib import suppress
 
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_GET, _SET = 36, 37  # F_OFD_GETLK and F_OFD_SETLK, which a Python built for an old glibc lacks
 
 
 def has_flag(pipe: int | str) -> bool:
@@ -44,13 +45,13 @@ def _lock(fd: int, command: int, kind: int, offsets: range) -> int | None:
 
 
 def show_sign(fd: int, offset: int) -> None:
-    _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, range(offset, offset + 1))
+    _lock(fd, _SET, fcntl.F_RDLCK, range(offset, offset + 1))
 
 
 def remove_signs(fd: int, offsets: range) -> None:
-    _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, offsets)
+    _lock(fd, _SET, fcntl.F_UNLCK, offsets)
 
 
 def find_sign(fd: int, offsets: range) -> int | None:
     """Return the offset of a sign that somebody shows through another open file, if any does."""
-    return _lock(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, offsets)
+    return _lock(fd, _GET, fcntl.F_WRLCK, offsets)

@@ -20,7 +20,8 @@ class ServiceThread(NamedTuple):
 
 
 def find_service_thread(pid: int) -> ServiceThread | None:
-    for tid in procfs.numbered(f"/proc/{pid}/task"):
+    """The oldest thread of that name. One that it starts has its name too, for a moment."""
+    for tid in procfs.threads(pid):
         if fds := service_descriptors(procfs.read(f"/proc/{pid}/task/{tid}/comm").rstrip("\n")):
             return ServiceThread(tid, *fds)
     return None

@@ -80,12 +80,21 @@ def pid_namespace() -> int:
         return 0
 
 
-def numbered(folder: str) -> list[int]:
+def _numbers_in(folder: str) -> list[int]:
     try:
-        return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
+        return [int(name) for name in os.listdir(folder) if name.isdigit()]
     except OSError as error:
         raise_if_our_limit(error)
         return []
+
+
+def numbered(folder: str) -> list[int]:
+    return sorted(_numbers_in(folder))
+
+
+def threads(pid: int) -> list[int]:
+    """Return a process's threads, the oldest first. Their ids are in no order once ids wrap."""
+    return _numbers_in(f"/proc/{pid}/task")
 
 
 def mappings(pid: int) -> list[Mapping]:

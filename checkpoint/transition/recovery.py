@@ -36,7 +36,7 @@ def _catch_up(run: Stepper, member: Member) -> None:
     except (NoProcess, NotCuda):
         state = State.EXITED
     if (step, state) == ("checkpoint", State.CHECKPOINTED):
-        gpus = [nvml.Gpu(*fields) for fields in run.log.notes["gpus"]]
+        gpus = [nvml.Gpu(*fields) for fields in run.log.facts["gpus"]]
         needs.record(client, gpus, **run.circumstances(member))
     elif (step, state) == ("restore", State.LOCKED):
         ledger.forget(client)
@@ -83,14 +83,14 @@ def _undo(run: Stepper, members: Sequence[Member]) -> None:
 def recover(identities: list[tuple[int, int, str]], *entries: tuple[int, dict[str, Any]]) -> None:
     """The arguments are what `UndoLog` gave its guardian."""
     run = Stepper(log := UndoLog.replayed(identities, entries))
-    if not log.unfinished() and not log.notes.get("chose_store"):
+    if not log.unfinished() and not log.facts.get("chose_store"):
         return
     holds = {each.pid: each for each in hold.in_force()}
     for member in run.members:
         member.hold = holds.get(member.pid)
-    if (finish := log.notes.get("finish")) and _finish(run, *finish):
+    if (finish := log.facts.get("finish")) and _finish(run, *finish):
         return
-    only = log.notes.get("only") or log.members
+    only = log.facts.get("only") or log.members
     members = [member for member in log.unfinished() if member.pid in only]
     for member in run.members:
         if member.hold and member not in members:

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from ckptscope.checkpoint.driver import hold
 from ckptscope.checkpoint.driver.client import Client, check_timeout
@@ -84,6 +84,8 @@ class Transition(Stepper):
             for member in self.members:
                 member.hold = self._holds.get(member.pid)
             self.run("query", self.among(State.UNKNOWN), self._survey)
+            if self.failures:
+                raise self.failures[0]
         except BaseException as error:
             self.__exit__(type(error), error)
             raise
@@ -91,15 +93,9 @@ class Transition(Stepper):
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         try:
-            with self._holding:
-                try:
-                    if error:
-                        self.undo()
-                except BaseException as interruption:
-                    error = interruption
-                    raise
-                finally:
-                    self._leave_to_guardian(failed=error is not None)
+            with self._holding, closing(self.log):
+                if error:
+                    self._undo_or_hand_over()
             error = self._conclude(error)
         except BaseException:
             self._signals.__exit__(BaseException)
@@ -158,8 +154,7 @@ class Transition(Stepper):
                 yield hold.Hold.open(member.pid)
             except NoProcess as death:
                 member.state = State.EXITED
-                if not self.blame(member, death):
-                    raise
+                self.blame(member, death)
 
     def _survey(self, member: Member) -> None:
         member.state = steps.observe(member.client, self._is_over)
@@ -178,19 +173,20 @@ class Transition(Stepper):
             )
             raise Busy(message) if member.state.is_passing else Refused(message, code="wrong_state")
 
-    def _leave_to_guardian(self, failed: bool) -> None:
-        """What does not answer now is undone when it does. It stays held until then."""
-        left = [member for member in self.members if member.pending] if failed else []
+    def _undo_or_hand_over(self) -> None:
+        """What we cannot undo now, the guardian undoes when it can. It stays held until then."""
+        left = self.log.unfinished()  # all of it, should the undo itself be interrupted
         try:
+            self.undo()
+            left = [m for m in self.log.unfinished() if m.pending or m.state == State.LOCKED]
+        finally:
             if left and self.log.guardian:
-                self.log.note(finish=None, only=[member.pid for member in left])
+                self.log.add_facts(finish=None, only=[member.pid for member in left])
                 if self.log.guardian.hand_over():
                     for member in left:
                         log(WARNING, "Process %d will be put back when it answers", member.pid)
                         if member.hold:
                             member.hold.handed_over = True
-        finally:
-            self.log.close()
 
     def _cancellation(self) -> Cancelled:
         how = "cancelled" if self._signals.pending is None else "interrupted by a signal"

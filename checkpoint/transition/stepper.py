@@ -67,7 +67,7 @@ class Stepper:
     def blame(self, member: Member, error: Exception) -> bool:
         """Record a member's failure. Return whether the others go on without it."""
         member.error = member.error or error
-        is_loss = self.log.notes["outlives_members"] and isinstance(error, NoProcess | Ruined)
+        is_loss = self.log.facts["outlives_members"] and isinstance(error, NoProcess | Ruined)
         (self.losses if is_loss else self.failures).append(error)
         return bool(is_loss)
 
@@ -87,7 +87,7 @@ class Stepper:
             if not force:
                 gpuroom.check_workspace(clients, gpus)
                 self._admit(room, hostroom.admitted(clients, gpus, self._gives_up_waiting))
-            self.log.note(gpus=[tuple(gpu) for gpu in gpus])
+            self.log.add_facts(gpus=[tuple(gpu) for gpu in gpus])
             self._step(
                 "checkpoint",
                 members,
@@ -102,7 +102,7 @@ class Stepper:
         from ckptscope.checkpoint.driver import store
 
         self.log.guard()
-        self.log.note(chose_store=True)
+        self.log.add_facts(chose_store=True)
         self.run("query", members, lambda member: store.choose(member.pid, folder))
 
     def store(self, members: Sequence[Member]) -> None:
@@ -152,13 +152,13 @@ class Stepper:
 
         A process that does not answer is left with a pending step, for the guardian.
         """
-        self.log.note(finish=None)
+        self.log.add_facts(finish=None)
         self._is_undoing = True
         try:
             members = self.log.unfinished() if members is None else members
             self._attempt(self.refresh, [m for m in members if m.pending in (None, DELEGATED)])
             self._take_home([m for m in members if m.is_ours and not m.pending])
-            if self.log.notes.get("chose_store"):
+            if self.log.facts.get("chose_store"):
                 from ckptscope.checkpoint.driver import store
 
                 for member in self.members:
@@ -186,14 +186,14 @@ class Stepper:
 
     def circumstances(self, member: Member) -> dict[str, object]:
         """Return what the record of a suspended process says besides its size."""
-        return {"detour": member.moved, "fellows": self.log.notes.get("fellows", [])}
+        return {"detour": member.moved, "fellows": self.log.facts.get("fellows", [])}
 
     def run(self, name: str, members: Sequence[Member], work: Callable[[Member], None]) -> None:
         """Do `work` for each member, at once unless it copies memory in a sequential job."""
         if not members:
             return
         known = len(self.failures)
-        in_turn = self.log.notes["sequential"] and name in _COPYING
+        in_turn = self.log.facts["sequential"] and name in _COPYING
 
         def attempt(member: Member) -> None:
             is_pointless = len(self.failures) > known and name != "unlock" and name != "query"
@@ -221,7 +221,7 @@ class Stepper:
             raise failures[0]
 
     def _gives_up_waiting(self) -> bool:
-        return self.is_cancelled() and not self._is_undoing and "patience_s" not in self.log.notes
+        return self.is_cancelled() and not self._is_undoing and "patience_s" not in self.log.facts
 
     def _admit(self, room: ExitStack, admission: AbstractContextManager[object]) -> None:
         began = time.monotonic()
@@ -327,7 +327,7 @@ class Stepper:
         self._attempt(self.checkpoint, those(locked, [State.CHECKPOINTED]))
         self._attempt(self.park, those(locked, [State.PARKED]))
         # One by one: if some of the room has been taken, those that still fit come back.
-        deadline = time.monotonic() + self.log.notes.get("patience_s", 0)
+        deadline = time.monotonic() + self.log.facts.get("patience_s", 0)
         for member in those(AWAY, on_gpu):
             self._attempt(self.restore, [member], wait_s=max(0, deadline - time.monotonic()))
         # What could not leave the GPU again runs, rather than stay locked.

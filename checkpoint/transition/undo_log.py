@@ -20,13 +20,13 @@ _RECOVER = "ckptscope.checkpoint.transition.recovery:recover"
 class UndoLog:
     """Every entry is applied to the members, and copied to a guardian before it is acted on.
 
-    An entry is `(pid, fields)`, which sets fields of that member, or with pid 0 of `notes`. Those
+    An entry is `(pid, fields)`, which sets fields of that member, or with pid 0 of `facts`. Those
     are what a guardian needs besides, such as the operation that it should finish.
     """
 
-    def __init__(self, members: Sequence[Member], **notes: object) -> None:
+    def __init__(self, members: Sequence[Member], **facts: object) -> None:
         self.members = {member.pid: member for member in members}
-        self.notes: dict[str, Any] = notes
+        self.facts: dict[str, Any] = facts
         self.guardian: Guardian | None = None
         self._may_have_guardian = True
 
@@ -54,7 +54,7 @@ class UndoLog:
         self.guardian = Guardian(
             _RECOVER, [member.client.identity for member in living]
         ).__enter__()
-        self.note(**self.notes)
+        self.add_facts(**self.facts)
         for member in living:
             self._write(member.pid, state=str(member.state), home=str(member.home))
 
@@ -62,8 +62,8 @@ class UndoLog:
         if self.guardian:
             self.guardian.__exit__()
 
-    def note(self, **notes: object) -> None:
-        self._write(0, **notes)
+    def add_facts(self, **facts: object) -> None:
+        self._write(0, **facts)
 
     def begin(self, member: Member, step: str, **fields: object) -> None:
         self._write(member.pid, pending=step, **fields)
@@ -84,7 +84,7 @@ class UndoLog:
         if self.guardian:
             self.guardian.add((pid, fields))
         if not pid:
-            self.notes.update(fields)
+            self.facts.update(fields)
         elif member := self.members.get(pid):
             for name, value in fields.items():
                 setattr(member, name, State(value) if name in ("state", "home") else value)

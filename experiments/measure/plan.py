@@ -86,7 +86,7 @@ def cycle_note(pids: Sequence[int], mode: str, start_ns: int, verified: bool | N
         "start_ns": start_ns,
         "end_ns": end_ns,
         "verified": verified,
-        "background_ns": max((shim.sweep_ns for shim in shims), default=0),
+        "background_ns": max((shim.background_ns for shim in shims), default=0),
         "fallback": "",
     }
     if mode in DIRECT_MODES:

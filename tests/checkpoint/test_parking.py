@@ -7,6 +7,7 @@ import pytest
 
 from ckptscope import DriverError, Job, NoRoom, Process
 from ckptscope.checkpoint.admission import hostroom
+from ckptscope.checkpoint.driver import store
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import nvml
 from support.operating import GPU0, UTILITY, actions, pids, ps, states
@@ -100,3 +101,16 @@ def test_the_host_check_leaves_the_paths_own_memory_to_the_shim(world, target, m
     gpus[0].used_by[target.pid] = 30 * MIB
     with pytest.raises(NoRoom):
         hostroom.check([Client(target.pid)], gpus)
+
+
+@pytest.mark.parametrize("keep_context", [False, True])
+def test_an_image_moves_to_a_store_also_once_it_is_suspended(world, target, disk, keep_context):
+    suspend = ["suspend", "--pid", target.pid, *["--keep-context"] * keep_context]
+    world.ckptscope(*suspend)
+    plain = world.start(mib=1)
+    assert str(plain.pid) in refusal(world, *suspend, "--pid", plain.pid, "--store", disk)
+    assert states(plain) == ["running"] and not store.status(target.pid).image
+    world.ckptscope(*suspend, "--store", disk)
+    assert store.status(target.pid).image and any((disk / "chunks").iterdir())
+    world.ckptscope("resume", "--pid", target.pid)
+    assert target.intact()

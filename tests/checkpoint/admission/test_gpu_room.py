@@ -209,6 +209,18 @@ def move_to_gpu_1(world, target):
     world.ckptscope("resume", "--pid", target.pid, "--device-map", SWAP)
 
 
+def test_a_process_from_another_machine_is_charged_to_the_gpus_here(world):
+    move_to_gpu_1(world, target := world.start("run", mib=4))
+    assert guard.c_api(world)(target, "Lock", "Checkpoint") == [0, 0]
+    world.set("gpus", 1)
+    world.set("capacity", MIB)
+    said = refusal(world, "resume", "--pid", target.pid)
+    assert "on GPU 0 and 1.0 MiB is free" in said and "--device-map" in said
+    world.set("capacity", 1 << 30)
+    world.ckptscope("resume", "--pid", target.pid)
+    assert target.intact()
+
+
 def test_a_gpu_that_is_gone_needs_a_map(world):
     move_to_gpu_1(world, target := world.start(mib=4))
     world.ckptscope("suspend", "--pid", target.pid)

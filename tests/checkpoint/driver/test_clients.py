@@ -12,7 +12,14 @@ import pytest
 from ckptscope import Process, Unreachable
 from ckptscope.checkpoint.driver import backends, verdicts
 from ckptscope.checkpoint.host import procfs
-from support.operating import GPU0, UTILITY, actions, leave_after_connecting, states
+from support.operating import (
+    GPU0,
+    UTILITY,
+    actions,
+    leave_after_connecting,
+    needs_namespaces,
+    states,
+)
 from support.standin import CKPTSCOPE, TARGET, Target, wait_for
 
 
@@ -74,6 +81,27 @@ def test_a_target_in_another_pid_namespace(world):
         done = world.ckptscope(command, "--tree", "--pid", inner.popen.pid, "--json")
         assert [member["state"] for member in json.loads(done.stdout)] == [state]
     assert inner.intact()
+
+
+@needs_namespaces
+def test_a_younger_thread_with_a_lower_id_is_not_taken_for_the_service_thread(world):
+    """The shim's workers start under its name. One that then ended looked like a death."""
+    next_id = "/proc/sys/kernel/ns_last_pid"  # of the namespace that we make here
+    unshare = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    script = f'echo 500 > {next_id} && exec "$@"'
+    target = Target(world.popen([*unshare, "sh", "-c", script, "sh", *TARGET, 1]))
+    code = f"""
+import threading
+from pathlib import Path
+from ckptscope.checkpoint.driver.service import find_service_thread
+real = find_service_thread(1).tid
+Path("{next_id}").write_text("1")
+(worker := threading.Thread(target=threading.Event().wait, daemon=True)).start()
+name = Path(f"/proc/1/task/{{real}}/comm").read_text().strip()
+Path(f"/proc/1/task/{{worker.native_id}}/comm").write_text(name)
+found = worker.native_id < real, find_service_thread(1).tid == real
+"""
+    assert target.ask(f"exec({code!r}, globals()) or found") == "(True, True)"
 
 
 @pytest.fixture

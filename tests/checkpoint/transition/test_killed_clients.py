@@ -12,6 +12,7 @@ from ckptscope import Job, Process
 from ckptscope.checkpoint.admission import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.transition.stepper import Stepper
 from support.clients import Clients
 from support.operating import actions, pids, settled_states, start_several, states
 from support.standin import CKPTSCOPE, MIB, wait_for
@@ -129,6 +130,37 @@ os._exit(main({1}))
         assert settled_states(*targets) == ["running" if done.status else "checkpointed"] * 12
         assert clients.run("resume", *pids(targets)).status == 0
     assert done.status == 0 and all(target.intact() for target in targets)
+
+
+OLD_SYSTEM = """
+from ckptscope.checkpoint.driver import guardian
+guardian._SHELL, spawn = "/no/shell", os.posix_spawn
+del os.memfd_create
+def without_sessions(*arguments, setsid=False, **options):
+    if setsid:
+        raise NotImplementedError
+    return spawn(*arguments, **options)
+os.posix_spawn = without_sessions
+"""
+
+
+def test_a_guardian_needs_no_shell_and_no_new_libc(world):
+    target = world.start(mib=1)
+    code = f"with ckptscope.Job([{target.pid}]).locked(): os.killpg(0, 9)"
+    assert Clients(world).run(code=f"import os{OLD_SYSTEM}{code}").was_killed
+    assert settled_states(target) == ["running"] and actions(world, target) == ["lock", "unlock"]
+
+
+def test_an_undo_that_is_itself_interrupted_is_left_to_the_guardian(world, monkeypatch):
+    target = world.start(mib=1)
+
+    def interrupt(*_):
+        raise SystemExit
+
+    monkeypatch.setattr(Stepper, "undo", interrupt)
+    with pytest.raises(SystemExit), Job([target.pid]).locked():
+        raise KeyError
+    assert settled_states(target) == ["running"]
 
 
 def test_no_guardian_is_left_after_a_calm_operation(world):

@@ -118,6 +118,8 @@ class Card:
             self.tally["killed" if done.was_killed else verb] += 1
             return
         rows = done.json if isinstance(done.json, list) else [done.json]
+        for row in (row for row in rows if row.get("state") == "exited"):
+            assert next(t for t in self.targets if t.pid == row["pid"]).popen.wait(10)
         if done.status:
             codes = [row["code"] for row in rows if row["code"]]
             assert codes, done.out
@@ -154,9 +156,9 @@ class Card:
             assert all(result != 2 for _, _, result in self.history(target.pid))
         self.world.set("capacity", 1 << 30)
         for index, target in enumerate(self.targets):
-            self.clients[0].run("resume", "--pid", target.pid)
+            done = self.clients[0].run("resume", "--pid", target.pid, "--json")
             if target.popen.poll() is None:
-                assert settled_states(target) == ["running"] and target.intact()
+                assert settled_states(target) == ["running"] and target.intact(), done
                 self.must("suspend", "--pid", target.pid)
             # The stand-in has only so many places for clients that were killed while connecting.
             is_worn = (
