@@ -92,10 +92,23 @@ def _gpu_bytes(clients: Sequence[Client]) -> Counter[str]:
     return sum((Counter(needs.of(client, gpus).held) for client in clients), Counter())
 
 
-def _needed_files(draft: Path, shared: dict[str, str], progress: Progress) -> list[record.File]:
+def _needed_files(draft: Path, shared: dict[str, str]) -> dict[str, os.stat_result]:
     paths = sorted(images.needed_files(draft) - shared.keys())
-    regular = [p for p in paths if not p.startswith(_NOT_FILES) and os.path.isfile(p)]
-    return checksums.describe(Path("/"), regular, "Reading the program's files", progress)
+    return {p: os.stat(p) for p in paths if not p.startswith(_NOT_FILES) and os.path.isfile(p)}
+
+
+def _with_checksums(needed: dict[str, os.stat_result], progress: Progress) -> list[record.File]:
+    """The files are read once the program runs again, so it may have changed one by then."""
+    files = checksums.describe(Path("/"), [*needed], "Reading the program's files", progress)
+    for path, then in needed.items():
+        if ((now := os.stat(path)).st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise Refused(
+                f"The program keeps changing {printable(path)}, which it has open, so the snapshot "
+                "could never be started. Have it close that file, or only append to it; or stop "
+                "the program with the save.",
+                options=["stop"],
+            )
+    return files
 
 
 def _put_on_disk(
@@ -142,11 +155,12 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
             shared = _dump(criu, root, draft, **transition.delegate())
         if {*service.members([root], tree=True)} != {*pids}:
             raise Refused(f"A process below {root} began to use CUDA meanwhile. Try again.")
-        needed = _needed_files(draft, shared, progress)  # before the program goes on
+        needed = _needed_files(draft, shared)
         if not wishes.stop:
             with watching("Resuming", lambda: tree.bytes_moved(pids, "rchar"), progress):
                 transition.undo()
-        found = Record(int(time.time()), command, root, members, here, [], [], needed, [], shared)
+        files = _with_checksums(needed, progress)
+        found = Record(int(time.time()), command, root, members, here, [], [], files, [], shared)
         _write_record(draft, found, progress)
         transition.check_cancelled()
         with watching("Waiting for the disk", lambda: 0, progress):

@@ -15,6 +15,7 @@ from ckptscope.errors import Error
 from ckptscope.text import printable
 
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DAMAGE = (errno.EBADMSG, errno.ENOENT)
 
 
 class StoreFailed(Error):
@@ -47,7 +48,7 @@ def parse(fields: Mapping[str, str]) -> StoreStatus | None:
         return int(value) if (value := fields.get(f"store.{key}", "")).isdecimal() else 0
 
     why_not = fields.get("store.why_not")
-    if why_not and number("errno"):
+    if why_not and number("errno") not in (0, errno.EBADMSG):
         why_not += f" ({os.strerror(number('errno'))})"
     return StoreStatus(
         folder=fields["store.folder"],
@@ -71,6 +72,8 @@ def _describe(found: StoreStatus) -> str:
     problem = f"In the store {printable(found.folder)}: {found.why_not}."
     if found.error_number in FULL:
         return f"{problem} Make room there. `ckptscope snapshot rm` frees what nothing needs."
+    if found.error_number in _DAMAGE:
+        return f"{problem} Put that back, and try again."
     return problem
 
 
@@ -146,6 +149,14 @@ def rehome(pid: int, folder: str, is_prefetched: bool) -> None:
     `is_prefetched` says that somebody is reading its chunks into the page cache.
     """
     status(pid, {"STORE_MOVED_TO": folder} | ({"STORE_PREFETCHED": "1"} if is_prefetched else {}))
+
+
+def failure_code(pid: int) -> str | None:
+    """Return the error code for what `why_failed` tells, if it has one of its own."""
+    with suppress(Error, OSError):
+        if (found := status(pid)) and found.error_number in (*FULL, *_DAMAGE):
+            return StoreFull.code if found.error_number in FULL else "damaged"
+    return None
 
 
 def why_failed(pid: int) -> str | None:

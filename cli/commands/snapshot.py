@@ -111,7 +111,7 @@ def _save(args: Namespace) -> None:
 
 
 def _start(args: Namespace) -> None:
-    """Start a replica of a snapshot, and return once it runs on the GPU.
+    """Start a replica of a snapshot, and print its pid once it runs on the GPU.
 
     Example: ckptscope snapshot start llama --port 8001=8002 --store /var/lib/models
     """
@@ -126,7 +126,8 @@ def _start(args: Namespace) -> None:
     if args.json:
         return print_json(replica._asdict())
     ports = "".join(f", port {port}" for port in replica.ports.values())
-    print(f"Started {args.name}: pid {replica.pid}{ports}, log {text.printable(replica.log)}")
+    note(f"Started {args.name}{ports}. Its output goes to {replica.log}.")
+    print(replica.pid)
 
 
 def _when(seconds: int) -> str:

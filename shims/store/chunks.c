@@ -29,8 +29,7 @@ static bool is_same(const struct entry *a, const struct entry *b) {
 
 static bool unreadable(const struct entry *entry, long error) {
     struct name name = name_of(entry);
-    if (error == DAMAGED) return trouble("there is damage in", name.text, 0);
-    return trouble("cannot read", name.text, error);
+    return trouble(error == DAMAGED ? "there is damage in" : "cannot read", name.text, error);
 }
 
 static long read_exactly(long fd, void *to, size_t length, size_t offset) {

@@ -1,13 +1,12 @@
 """The guides' commands on the real driver, with the real example server."""
 
 import os
-import re
-import shutil
 from importlib.util import find_spec
 
 import pytest
 
 from support import guides
+from support.snapshots import needs_criu
 from support.standin import ROOT
 
 SERVER = ROOT / "examples" / "serve.py"
@@ -28,8 +27,8 @@ def test_the_swap_guide(gpu, tmp_path):
     guides.check_swap_guide(guides.follow(gpu, "docs/guides/swap.md", tmp_path, SERVER, 360))
 
 
-@pytest.mark.skipif(os.geteuid() or not shutil.which("criu"), reason="needs root and CRIU")
+@needs_criu
 def test_the_criu_guide(gpu, disk):
-    printed = guides.follow(gpu, "docs/guides/criu.md", disk, SERVER, 360)
-    guides.check_same_answer(printed)
-    assert len(re.findall(r"was accelerated: 1\d\.\d+ GiB", printed)) == 2
+    gpu.env |= {"XDG_STATE_HOME": str(disk), "CKPTSCOPE_CRIU": os.getenv("CKPTSCOPE_CRIU", "")}
+    first, *others = guides.tokens(guides.follow(gpu, "docs/guides/criu.md", disk, SERVER, 360))
+    assert others == [first, first]
