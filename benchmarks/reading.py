@@ -1,7 +1,8 @@
 """Time the commands that read a capture, on large ones.
 
 The captures repeat a real one, bytes and pipe traffic included: tests/data/small.jsonl.xz, which is
-nearly all ioctls, and tests/data/stalled.ckpt, which is nearly all copies.
+nearly all ioctls, and tests/data/stalled.ckpt, which is nearly all copies. Readers decode
+equal calls once, so the second is also built with other threads and addresses in each repetition.
 
 Usage: python benchmarks/reading.py [CALLS...]    (default: 1000000)
 """
@@ -16,7 +17,7 @@ from pathlib import Path
 
 from ckptscope.tracer.capture import jsonl, writer
 from ckptscope.tracer.capture.reader import Block, CaptureFile
-from ckptscope.tracer.capture.records import join_rows
+from ckptscope.tracer.capture.records import Kind, join_rows
 
 DATA = Path(__file__).parent.parent / "tests/data"
 RUNS = 3
@@ -30,7 +31,7 @@ COMMANDS = {
 }
 
 
-def build(sample: CaptureFile, path: Path, calls: int) -> int:
+def build(sample: CaptureFile, path: Path, calls: int, varied: bool) -> int:
     blocks = list(sample.blocks())
     if (
         len(rows := join_rows(block.rows for block in blocks)) < 4096
@@ -45,6 +46,8 @@ def build(sample: CaptureFile, path: Path, calls: int) -> int:
                 later = block.rows.copy()
                 later["start_ns"] += shift
                 later["end_ns"] += shift
+                later["tid"] += varied * shift // period
+                later["addr"][later["kind"] == Kind.COPY] += varied * shift // period << 40
                 capture.add_block(later, block.parts)
     return capture.count
 
@@ -67,11 +70,12 @@ def measure(*arguments: str, first_line_only: bool) -> tuple[float, float, float
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         small, large = Path(folder, "small.ckpt"), Path(folder, "large.ckpt")
+        stalled = DATA / "stalled.ckpt"
         jsonl.import_jsonl(DATA / "small.jsonl.xz", small)
         for calls in map(int, sys.argv[1:] or ["1000000"]):
-            for sample in (small, DATA / "stalled.ckpt"):
-                count = build(CaptureFile(sample), large, calls)
-                print(f"{count} calls from {sample.name}; medians of {RUNS}")
+            for sample, varied in ((small, False), (stalled, False), (stalled, True)):
+                count = build(CaptureFile(sample), large, calls, varied)
+                print(f"{count} calls from {sample.name}{', varied' * varied}; medians of {RUNS}")
                 for label, command in COMMANDS.items():
                     words, first = command.format(large).split(), "first line" in label
                     runs = [measure(*words, first_line_only=first) for _ in range(RUNS)]
