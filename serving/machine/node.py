@@ -14,7 +14,7 @@ import aiohttp
 from ckptscope.checkpoint.host import nvml
 from ckptscope.serving.config import Config
 from ckptscope.serving.exchange import UNREACHED, Call, Emit, Rejected, Reply
-from ckptscope.serving.machine import gpus, process
+from ckptscope.serving.machine import gpus, process, snapshots
 from ckptscope.serving.machine.records import Record, Records
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.machine.upstream import Connections
@@ -28,6 +28,7 @@ T = TypeVar("T")
 _WATCH_S = 0.5
 _PROBE_EVERY_S = 10.0
 _PROBES_MISSED = 3
+_SWEEP_EVERY_S = 600.0
 _THREADS = 256  # made only as needed; a start keeps one for as long as it takes
 
 
@@ -206,7 +207,7 @@ class Node:
     async def _blocking(self, function: Callable[..., T], *arguments: Any) -> T:
         return await self._loop.run_in_executor(self._threads, function, *arguments)
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
@@ -273,9 +274,12 @@ class Node:
 
     async def _watch(self) -> None:
         """Notice servers that have died or hang, and changes in the GPUs' memory."""
-        probed_at = self._loop.time()
+        probed_at = swept_at = self._loop.time()
         while True:
             await asyncio.sleep(_WATCH_S)
+            if self._config.store and self._loop.time() - swept_at >= _SWEEP_EVERY_S:
+                swept_at = self._loop.time()
+                self._spawn(self._blocking(snapshots.sweep, self._config.store))
             if probing := self._loop.time() - probed_at >= _PROBE_EVERY_S:
                 probed_at = self._loop.time()
             for tenant in [tenant for tenant in self.scheduler.live if not tenant.move]:

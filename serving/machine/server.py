@@ -296,7 +296,14 @@ class Server:
                     raise
                 self._parks = False
                 self._notice(f"{self.model.name} goes to host RAM without parking. {error}")
-        self.steps |= job.suspend(store=self._store if target == Tier.STORE else None).steps
+        folder = self._store if target == Tier.STORE else None
+        try:
+            self.steps |= job.suspend(store=folder).steps
+        except Error as error:
+            if not folder or error.code != "no_room":
+                raise
+            snapshots.sweep(folder)
+            self.steps |= job.suspend(store=folder).steps
         return self._measure(job)._replace(size=size)
 
     def _keep_copy(self, keep: bool) -> Outcome:

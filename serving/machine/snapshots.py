@@ -47,6 +47,6 @@ class Saved:
 
 
 def sweep(folder: str) -> None:
-    """Free the images of servers that were ended while they were in the store."""
+    """Free what the store has of images that were since restored, or whose servers have ended."""
     with suppress(Error, OSError):
         Store(folder).remove(exited=True, wait=0)

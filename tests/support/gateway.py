@@ -45,6 +45,8 @@ class Gateway:
         self.world, self.flags = world, flags
         self.file, self.log = world.folder / "models.yaml", world.folder / "log"
         self.env = {"XDG_STATE_HOME": str(world.folder / "state"), **(env or {})}
+        if criu := os.getenv("CKPTSCOPE_CRIU"):
+            self.env["CKPTSCOPE_CRIU"] = criu
         self.headers = {}
         self.configure(models, **settings)
         self.start()

@@ -9,7 +9,7 @@ from http.client import HTTPException
 
 import pytest
 
-from ckptscope import Job, Process
+from ckptscope import Job, Process, Store
 from ckptscope.checkpoint.host import procfs
 from support.gateway import MODEL_MIB, SERVER, model, room_for
 from support.standin import MIB, TARGET, wait_for
@@ -60,6 +60,8 @@ def test_an_idle_model_leaves_the_gpu_and_a_full_host_sends_it_to_the_store(worl
     assert stored < in_ram - MODEL_MIB * MIB / 2
     gateway.chat("a")
     assert gateway.events("swap", model="a", to="running")[-1]["from"] == "store"
+    gateway.popen.terminate()
+    assert gateway.popen.wait(60) == 0 and not Store(disk).pins()
 
 
 @pytest.mark.parametrize(("faults", "tier"), [("", "parked"), ("host-pids", "host")])
