@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -124,6 +125,13 @@ def test_a_suspended_program_without_the_shim_is_saved_and_stays_suspended(world
     server.popen.wait()
     snapshot.start("a")
     assert get(server.port) == server.answer
+
+
+@needs_criu
+def test_replicas_that_start_at_once_settle_who_gets_the_pids(snapshot, saved):
+    with ThreadPoolExecutor() as pool:
+        replicas = [*pool.map(lambda _: snapshot.start("a", f"--port={saved.port}=0"), range(3))]
+    assert [get(each["ports"][str(saved.port)]) for each in replicas] == [saved.answer] * 3
 
 
 @needs_criu

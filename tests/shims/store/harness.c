@@ -107,6 +107,11 @@ static int fuzz(const char *folder, int rounds) {
     for (size_t i = 0; i < LENGTH; i++) bad[i] = (char)(i % 4 < 2 ? random() % 32 : 0);
     assert(folder_open(folder, &key) && chunks_write(&entry, bad));
     assert(fread(good, 1, SIZE, fopen(path, "r")) == SIZE);
+    struct entry raw = {{{5}}, CHUNK_BYTES, CHUNK_RAW};
+    char *placed = map_zeros(CHUNK_BYTES); /* as when the process may have no more mappings */
+    memset(buffer, 7, CHUNK_BYTES);
+    assert(chunks_write(&raw, buffer) && chunks_place(&raw, placed, false));
+    assert(!memcmp(placed, buffer, CHUNK_BYTES));
     int taken = 0;
     for (int round = 0; round < rounds; round++) {
         size_t size = round % 5 ? SIZE : below(sizeof bad);

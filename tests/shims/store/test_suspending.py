@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import resource
 import stat
 import threading
@@ -118,6 +119,27 @@ def test_a_store_from_the_start_serves_any_client(world, disk, direct):
         assert program.intact()
         program("flip(next(iter(blocks)), 5)")
     assert Store(disk / "store").verify() == [] and Store(disk / "store").pins() == []
+
+
+def test_a_boosted_process_gains_too(world, disk):
+    pytest.importorskip("frida")
+    target = world.start()
+    world.ckptscope("boost", "-p", target.pid)
+    suspend(world, target, disk)
+    assert store.status(target.pid).staging_bytes >= 16 * MIB
+    resume(world, target)
+    assert target.intact()
+
+
+@both_paths
+def test_chunks_that_are_not_in_the_page_cache_come_from_the_disk(world, disk, direct):
+    program = started(world, direct)
+    suspend(world, program, disk)
+    for path in files_in(disk / "chunks"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    resume(world, program)
+    assert program.intact()
 
 
 def test_a_spilled_image_moves_there_too(world, disk):
