@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import logging
 import resource
 import socket
 import time
@@ -49,6 +50,18 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
 
 
+class _Complaints(logging.Handler):
+    """Turns what aiohttp logs, mostly malformed requests, into events in place of tracebacks."""
+
+    def __init__(self, emit: Emit) -> None:
+        super().__init__(logging.WARNING)
+        self._emit = emit
+
+    def emit(self, record: logging.LogRecord) -> None:
+        cause = f": {record.exc_info[1]!r:.500}" if record.exc_info else ""
+        self._emit({"event": "http_error", "message": f"{record.getMessage()}{cause}"})
+
+
 class Service:
     """Serves `config` here, or on the Ray cluster at `ray`. Every event is given to `log`."""
 
@@ -93,8 +106,14 @@ class Service:
 
     async def _serve(self, listener: socket.socket, backend: Backend) -> None:
         gateway = Gateway(self._config, backend, self._monitor, self._emit)
+        logger = logging.Logger(__name__)
+        logger.addHandler(_Complaints(self._emit))
         runner = web.AppRunner(
-            gateway.app, handler_cancellation=True, access_log=None, shutdown_timeout=1
+            gateway.app,
+            handler_cancellation=True,
+            logger=logger,
+            access_log=None,
+            shutdown_timeout=1,
         )
         await runner.setup()
         try:

@@ -15,7 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from ckptscope.serving.config import Config
 from ckptscope.serving.exchange import UNREACHED, Backend, Call, Emit, Event, Rejected, Reply
 from ckptscope.serving.gateway.monitor import Monitor
-from ckptscope.serving.gateway.routing import Router, end_to_end
+from ckptscope.serving.gateway.routing import Router, answer_headers
 from ckptscope.text import size
 
 _STATUSES = {
@@ -134,6 +134,7 @@ class Gateway:
                 event["model"] = model.name
                 async with self._reply(model.name, call) as reply:
                     event["waited_s"] = round(reply.waited_s, 4)
+                    reply = reply._replace(headers=answer_headers(request, call, reply.headers))
                     return await self._stream(request, reply, event)
         except Rejected as rejected:
             response = _error(rejected)
@@ -183,7 +184,7 @@ class Gateway:
             yield reply
 
     async def _stream(self, request: web.Request, reply: Reply, event: Event) -> web.StreamResponse:
-        response = web.StreamResponse(status=reply.status, headers=end_to_end(reply.headers))
+        response = web.StreamResponse(status=reply.status, headers=reply.headers)
         try:
             await response.prepare(request)
             while part := await reply.read():

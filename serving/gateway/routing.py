@@ -2,6 +2,7 @@
 
 import email.parser
 import json
+import re
 from collections.abc import Mapping
 from urllib.parse import unquote
 
@@ -23,11 +24,24 @@ _NAMES_SHOWN = 10
 _MOST_FIELDS, _FIELD_BYTES = 256, 4096
 
 
-def end_to_end(headers: Headers, *others: str) -> Headers:
+def _end_to_end(headers: Headers, *others: str) -> Headers:
     """Return the headers without those of one connection, and without the `others`."""
     listed = ",".join(CIMultiDict(headers).getall("Connection", ())).lower().split(",")
     dropped = {*_OF_ONE_HOP, *others, *map(str.strip, listed)}
     return [(name, value) for name, value in headers if name.lower() not in dropped]
+
+
+def answer_headers(request: web.Request, call: Call, headers: Headers) -> Headers:
+    """Return a server's headers for the client. A redirect stays under the prefix that was used."""
+    asked = request.rel_url.raw_path.rstrip("/")
+    prefix = asked.removesuffix(call.target.partition("?")[0].rstrip("/"))
+    return [
+        (
+            name,
+            prefix + value if name.lower() == "location" and re.match("/(?!/)", value) else value,
+        )
+        for name, value in _end_to_end(headers)
+    ]
 
 
 def _form_field(content_type: str, body: bytes) -> str | None:
@@ -63,7 +77,7 @@ class Router:
             model, target = self._by_path(target.removeprefix(PREFIX))
         else:
             model, body = self._by_content(request, body)
-        headers = end_to_end(list(request.headers.items()), *self._dropped)
+        headers = _end_to_end(list(request.headers.items()), *self._dropped)
         return model, Call(request.method, target, headers, body)
 
     def _by_path(self, target: str) -> tuple[Model, str]:

@@ -64,3 +64,5 @@ def test_the_example_without_a_gpu(serve):
     example = yaml.safe_load((ROOT / "examples" / "no-gpu.yaml").read_text())
     gateway = serve(example["models"], defaults=example["defaults"] | {"cwd": str(ROOT)})
     assert gateway.ask("/upstream/docs/serving.md") == PAGES[0].read_bytes()
+    with gateway.open("/upstream/docs/guides?q") as redirect:
+        assert redirect.headers["Location"] == "/upstream/docs/guides/?q"

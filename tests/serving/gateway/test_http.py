@@ -99,6 +99,13 @@ def test_a_request_that_cannot_be_served_is_told_why(gateway, path, body, status
     assert words in gateway.ask(path, body, status)["error"]["message"]
 
 
+def test_a_damaged_body_is_refused_and_logged_as_json(gateway):
+    assert "damaged" in gateway.ask(CHAT, b"xx", 400, Content_Encoding="gzip")["error"]["message"]
+    with gateway.open(CHAT, b"", Content_Length="none") as response:
+        assert response.status == 400
+    wait_for(lambda: gateway.events("http_error"))
+
+
 def test_all_but_health_and_the_page_needs_the_key(gateway):
     for path in ("/v1/models", "/metrics", "/status", "/upstream/a/"):
         error = gateway.ask(path, status=401, Authorization="Bearer s\xe9cret")["error"]

@@ -18,7 +18,7 @@ def test_the_page_follows_the_swaps(world, serve, tmp_path):
     room_for(world, 1)
     broken = {"cmd": ["sh", "-c", f"echo '{MARKUP}' $PORT; exit 1"], "gpus": 0}
     models = {"chat": model(MODEL_MIB), "code": model(MODEL_MIB), MARKUP: broken}
-    gateway = serve(models, api_keys=["secret"])
+    gateway = serve(models, api_keys=["secret"], host_ram="256MiB")
     gateway.headers = {"Authorization": "Bearer secret"}
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
