@@ -65,7 +65,7 @@ def interpret(client: Client, action: Action, error: DriverError) -> Error:
         and (why := _shims_part(client, shim, action, state))
     ):
         error.args = (f"Cannot {action.name.lower()} {client.pid}, which is {state}. {why}",)
-        error.command = None
+        error.command, error.code = None, store.failure_code(client.pid) or error.code
     return error
 
 
