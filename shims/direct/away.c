@@ -63,7 +63,7 @@ bool away_apply_patches(struct work *work) {
         patch = (const void *)(image.patches + at);
         if (region_holding(patch)->context == work->context &&
             !cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(patch->gpu_address, patch + 1, patch->length,
-                                                      work->side_stream)))
+                                                      work->stream)))
             return false;
     }
     return true;

@@ -5,12 +5,12 @@
 #include "direct/cuda.h"
 #include "direct/kernels.h"
 
-enum { MAX_CONTEXTS = 64, SURVEY_BATCH = 8192, CURSORS = 128 };
+enum { MAX_CONTEXTS = 64, SURVEY_BATCH = 8192 };
 
 /* Our own memory on the GPU. */
 struct workspace {
     struct finding findings[SURVEY_BATCH];
-    uint32_t cursors[CURSORS];
+    uint32_t cursors[2][LONGEST_RUN]; /* launches take turns with them */
 };
 
 struct context {

@@ -29,13 +29,12 @@ bool in_place_in(struct work *work, struct moves moves, const struct mapper *map
             count += ok = pin(work, extent, &pinned->visible);
         }
         ok = ok && mapper->ensure(work, move->region) &&
-             start_in(work, move, 1, bytes, pinned->visible + (uint64_t)(bytes - extent.base),
-                      stream_for(work, move->kept, (size_t)(move - moves.each)));
+             start_in(work, move, 1, bytes, pinned->visible + (uint64_t)(bytes - extent.base));
         record.length += CHUNK_BYTES;
         record.moved += move->kept->length;
         if (move->kept->encoding == CHUNK_PACKED) work->outcome->packed += CHUNK_BYTES;
     }
-    ok &= work_finish_streams(work);
+    ok &= work_finish(work);
     while (count) cuda.cuMemHostUnregister(list[--count].range.base);
     unmap(list, moves.count * sizeof *list);
     record.failed = !ok;

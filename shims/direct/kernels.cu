@@ -41,15 +41,20 @@ KERNEL size_up(finding *findings) {
     if (!threadIdx.x) atomicAdd(&found->sampled_bits, work.best >> 16);
 }
 
-/* A block for each tile. It clears the cursor of the next launch into the same slot. */
-KERNEL pack(char *to, const char *chunk, uint32_t *cursor, uint32_t *next_cursor) {
+/* The grids of these two are the tiles by a run of chunks, which lie 2 MiB apart on both sides. */
+
+/* It has a cursor for each chunk, and clears those of the next launch. */
+KERNEL pack(char *to, const char *chunks, uint32_t *cursors, uint32_t *next_cursors) {
     __shared__ tile work;
-    if (!blockIdx.x && !threadIdx.x) *next_cursor = 0;
-    pack_tile(&work, to, chunk, blockIdx.x, cursor);
+    uint32_t at = blockIdx.y * PACKED_ROOM;
+    if (!blockIdx.x && !blockIdx.y && threadIdx.x < LONGEST_RUN) next_cursors[threadIdx.x] = 0;
+    pack_tile(&work, to + at, chunks + at, blockIdx.x, cursors + blockIdx.y);
 }
 
-/* A damaged tile is left as it is, which the check of the digests then finds. */
-KERNEL unpack(char *chunk, const char *from, uint32_t length) {
+/* It reads at most `length` of each. A damaged tile is left as it is, which the check of the
+ * digests then finds. */
+KERNEL unpack(char *chunks, const char *from, uint32_t length) {
     __shared__ tile work;
-    unpack_tile(&work, chunk, from, length, blockIdx.x);
+    uint32_t at = blockIdx.y * PACKED_ROOM;
+    unpack_tile(&work, chunks + at, from + at, length, blockIdx.x);
 }

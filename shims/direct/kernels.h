@@ -2,6 +2,7 @@
 #pragma once
 #include "../base/codec.h"
 
+enum { LONGEST_RUN = 4 };    /* of chunks in one copy or launch */
 enum { SIZED_UP_TILES = 4 }; /* of each chunk, to tell whether packing it would pay */
 
 PORTABLE unsigned sized_up_tile(unsigned i) { return (2 * i + 1) * TILES / (2 * SIZED_UP_TILES); }

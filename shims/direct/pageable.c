@@ -7,9 +7,9 @@ static bool bring_in(struct work *work, const struct move *move, char *buffers) 
     char *kept = packed ? buffers + CHUNK_BYTES : buffers;
     if (!work->keeper->get(chunk, kept) || (packed && !chunk_unpack(buffers, kept, chunk->length)))
         return keeper_did(work, "a chunk of the image is missing or damaged");
-    return cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(move->address, buffers, CHUNK_BYTES,
-                                                    work->streams[0])) &&
-           finish_stream(work, work->streams[0]);
+    return cuda_did(work,
+                    cuda.cuMemcpyHtoDAsync_v2(move->address, buffers, CHUNK_BYTES, work->stream)) &&
+           work_finish(work);
 }
 
 bool pageable_in(struct work *work, struct moves moves, const struct mapper *mapper) {

@@ -11,7 +11,7 @@ enum { FEW_THREADS = 4 };
 /* No region of this context before it is still away. */
 static struct region *next_to_map;
 
-/* Maps it, and has the GPU set its zeros beside the copies. */
+/* Maps it, and has the GPU set its zeros. */
 static bool ensure(struct work *work, struct region *region) {
     if (!region->away) return true;
     int result = region_map(region);
@@ -22,9 +22,9 @@ static bool ensure(struct work *work, struct region *region) {
     for (size_t at = 0, count = chunks_in(region); at < count; at++) {
         size_t first = at;
         while (at < count && region->chunks[at].encoding == CHUNK_ZEROS) at++;
-        if (at > first && !cuda_did(work, cuda.cuMemsetD32Async(
-                                              region->address + first * CHUNK_BYTES, 0,
-                                              (at - first) * CHUNK_BYTES / 4, work->side_stream)))
+        if (at > first &&
+            !cuda_did(work, cuda.cuMemsetD32Async(region->address + first * CHUNK_BYTES, 0,
+                                                  (at - first) * CHUNK_BYTES / 4, work->stream)))
             return false;
     }
     return true;
@@ -41,7 +41,7 @@ static bool map_rest(struct work *work) {
     struct step_record record = {STEP_MAP, now_ns(), work->moves.count * CHUNK_BYTES,
                                  .marks = work->marks};
     while (!record.failed && next_to_map < regions_end()) record.failed = !map_ahead(work);
-    record.failed |= !work_finish_streams(work);
+    record.failed |= !work_finish(work);
     record_step(record);
     return !record.failed;
 }

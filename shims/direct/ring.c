@@ -7,9 +7,8 @@
 /* Eleven copiers fill a PCIe 5.0 link. On the way out more can help, as they also fault pages in.
  */
 enum { MOST_COPIERS_IN = 12, MOST_COPIERS_OUT = 23 };
-/* Beside one slot for each copier, and in one copy of the GPU's. */
-enum { SLOTS_FOR_GPU = 13, LONGEST_RUN = 4, MAX_SLOTS = MOST_COPIERS_OUT + SLOTS_FOR_GPU };
-_Static_assert(2 * MAX_SLOTS <= CURSORS, "each slot has two cursors");
+/* Beside one slot for each copier. */
+enum { SLOTS_FOR_GPU = 3 * LONGEST_RUN + 1, MAX_SLOTS = MOST_COPIERS_OUT + SLOTS_FOR_GPU };
 enum { CHUNKS_PER_RECORD = 64 };
 /* A worker with nothing to do spins this long, and then naps. */
 #define SPIN_NS (200 * MICROSECOND)
@@ -26,9 +25,10 @@ static struct {
     struct slot {
         _Alignas(64) atomic_size_t copied; /* one more than the last move that a worker has done */
         void *event;
-        void *awaited;  /* the event that follows its move: that of the last slot in its run */
-        unsigned packs; /* its two cursors take turns */
+        void *awaited; /* the event that follows its move: that of the last slot in its run */
+
     } each[MAX_SLOTS];
+    unsigned packs;                      /* launches so far */
     size_t started;                      /* on the GPU's side */
     _Alignas(64) atomic_size_t finished; /* likewise */
     _Alignas(64) atomic_size_t taken;    /* by workers */
@@ -79,8 +79,8 @@ static bool fault_slot(void *memory, size_t index, unsigned thread) {
     return true;
 }
 
-static uint64_t cursors(const struct work *work) {
-    return work->context->workspace + offsetof(struct workspace, cursors);
+static uint64_t cursors(const struct work *work, unsigned launch_number) {
+    return work->context->workspace + offsetof(struct workspace, cursors[launch_number % 2]);
 }
 
 static bool open_ring(struct work *work, struct moves moves, bool out, unsigned copiers) {
@@ -99,8 +99,7 @@ static bool open_ring(struct work *work, struct moves moves, bool out, unsigned 
     for (size_t i = 0; i < ring.slots; i++)
         if (!cuda_did(work, cuda.cuEventCreate(&ring.each[i].event, NO_TIMING))) return false;
     if (out &&
-        (!cuda_did(work, cuda.cuMemsetD32Async(cursors(work), 0, CURSORS, work->side_stream)) ||
-         !work_finish_streams(work)))
+        !cuda_did(work, cuda.cuMemsetD32Async(cursors(work, 0), 0, LONGEST_RUN, work->stream)))
         return false;
     workers_start(&direct_workers, (unsigned)smaller(copiers, moves.count), copy_all);
     ring.record = (struct step_record){STEP_TRANSFER, now_ns(), .marks = work->marks,
@@ -112,7 +111,7 @@ static bool close_ring(struct work *work, bool ok) {
     if (!ok) ring.stop = true;
     while (!ring.stop && copy_one()) continue;
     workers_join(&direct_workers, UINT64_MAX);
-    ok &= work_finish_streams(work);
+    ok &= work_finish(work);
     if (ring.copy_failed)
         ok = keeper_did(work, ring.out ? "a chunk could not be written to the store"
                                        : "a chunk in the store is missing or damaged");
@@ -138,51 +137,41 @@ static void count_finished(struct work *work, const struct chunk *chunk) {
     ring.finished++;
 }
 
-/* Copies that run side by side slow each other down, so they share a stream. Kernels gain. */
-void *stream_for(struct work *work, const struct chunk *chunk, size_t index) {
-    return work->streams[chunk->encoding == CHUNK_PACKED ? index % STREAMS : 0];
-}
-
 static const struct chunk *chunk_of(size_t index) {
     return ring.out ? &ring.moves.each[index].found : ring.moves.each[index].kept;
 }
 
-static bool start_out(struct work *work, size_t index, size_t count, void *stream) {
+static bool start_out(struct work *work, size_t index, size_t count) {
     struct move *move = &ring.moves.each[index];
-    struct slot *slot = slot_of(index);
     if (move->found.encoding != CHUNK_PACKED)
         return cuda_did(work,
                         cuda.cuMemcpyDtoHAsync_v2(ring.memory + offset_of(index), move->address,
-                                                  count * CHUNK_BYTES, stream));
-    uint64_t to = ring.visible + offset_of(index);
-    uint64_t pair = cursors(work) + index % ring.slots * 2 * sizeof(uint32_t);
-    uint64_t cursor = pair + slot->packs % 2 * sizeof(uint32_t);
-    uint64_t next_cursor = pair + ++slot->packs % 2 * sizeof(uint32_t);
-    return launch(work, work->context->pack, TILES, 1, stream,
-                  (void *[]){&to, &move->address, &cursor, &next_cursor});
+                                                  count * CHUNK_BYTES, work->stream));
+    uint64_t to = ring.visible + offset_of(index), now = cursors(work, ring.packs);
+    uint64_t next = cursors(work, ++ring.packs);
+    return launch(work, work->context->pack, TILES, (unsigned)count,
+                  (void *[]){&to, &move->address, &now, &next});
 }
 
 bool start_in(struct work *work, const struct move *move, size_t count, const char *pinned,
-              uint64_t visible, void *stream) {
+              uint64_t visible) {
     uint64_t to = move->address;
-    uint32_t length = move->kept->length;
+    uint32_t length = count > 1 ? CHUNK_BYTES : move->kept->length;
     if (move->kept->encoding == CHUNK_PACKED)
-        return launch(work, work->context->unpack, TILES, 1, stream,
+        return launch(work, work->context->unpack, TILES, (unsigned)count,
                       (void *[]){&to, &visible, &length});
-    return cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(to, pinned, count * CHUNK_BYTES, stream));
+    return cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(to, pinned, count * CHUNK_BYTES, work->stream));
 }
 
 /* Starts the GPU's side of a run of moves. */
 static bool start(struct work *work, size_t first, size_t count) {
-    const struct move *move = &ring.moves.each[first];
-    void *stream = stream_for(work, chunk_of(first), first),
-         *event = slot_of(first + count - 1)->event;
+    void *event = slot_of(first + count - 1)->event;
     size_t offset = offset_of(first);
     for (size_t i = first; i < first + count; i++) slot_of(i)->awaited = event;
-    return (ring.out ? start_out(work, first, count, stream)
-                     : start_in(work, move, count, ring.memory + offset, ring.visible + offset,
-                                stream)) &&
-           cuda_did(work, cuda.cuEventRecord(event, stream));
+    return (ring.out ? start_out(work, first, count)
+                     : start_in(work, &ring.moves.each[first], count, ring.memory + offset,
+                                ring.visible + offset)) &&
+           cuda_did(work, cuda.cuEventRecord(event, work->stream));
 }
 
 /* The GPU has filled the slot. */
@@ -209,15 +198,15 @@ static bool may_start(size_t index) {
     return index < ring.slots || slot_of(index)->copied == index - ring.slots + 1;
 }
 
-/* Whether one copy can do this move along with the one before it. */
+/* Whether one copy or launch can do this move along with the one before it. */
 static bool continues(size_t index) {
     const struct move *move = &ring.moves.each[index], *before = move - 1;
     return index < ring.moves.count && index % ring.slots && move->region == before->region &&
            move->address == before->address + CHUNK_BYTES &&
-           chunk_of(index)->encoding == CHUNK_RAW && chunk_of(index - 1)->encoding == CHUNK_RAW;
+           chunk_of(index)->encoding == chunk_of(index - 1)->encoding;
 }
 
-/* How many moves to start now. Each copy leaves the link idle for some microseconds, so while the
+/* How many moves to start now. Each start leaves the link idle for some microseconds, so while the
  * GPU has enough to do, a run is left to grow. */
 static size_t next_run(void) {
     size_t first = ring.started, count = 1;

@@ -21,12 +21,10 @@ bool in_place_in(struct work *work, struct moves moves, const struct mapper *map
 /* The same with nothing pinned, one chunk at a time. It is slow, and the last resort. */
 bool pageable_in(struct work *work, struct moves moves, const struct mapper *mapper);
 
-void *stream_for(struct work *work, const struct chunk *chunk, size_t index);
-
-/* Starts one packed chunk, or a run of raw ones, on its way in from pinned memory that the GPU
+/* Starts a run of like chunks on their way in, from pinned memory that the GPU
  * knows as `visible`. */
 bool start_in(struct work *work, const struct move *move, size_t count, const char *pinned,
-              uint64_t visible, void *stream);
+              uint64_t visible);
 
 /* Pins the range, and gives the GPU's address for it. */
 bool pin(struct work *work, struct range range, uint64_t *visible);

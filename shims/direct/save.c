@@ -64,7 +64,7 @@ static bool save_through(struct work *work, struct moves batch, uint64_t scratch
     for (size_t i = 0; i < batch.count; i++) {
         uint64_t from = batch.each[i].address,
                  to = batch.each[i].address = scratch + i * CHUNK_BYTES;
-        if (!cuda_did(work, cuda.cuMemcpyDtoDAsync_v2(to, from, CHUNK_BYTES, work->side_stream)))
+        if (!cuda_did(work, cuda.cuMemcpyDtoDAsync_v2(to, from, CHUNK_BYTES, work->stream)))
             return false;
     }
     return sift(work, &batch) && ring_out(work, batch);
@@ -86,7 +86,7 @@ static bool save_context_ahead(struct work *work) {
     for (size_t at = 0; ok && at < moves->count; at += room)
         ok = save_through(
             work, (struct moves){moves->each + at, smaller(room, moves->count - at), 0}, scratch);
-    ok &= work_finish_streams(work);
+    ok &= work_finish(work);
     cuda.cuMemFree_v2(scratch);
     return ok;
 }

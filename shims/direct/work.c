@@ -44,47 +44,30 @@ static bool list_moves(struct work *work) {
 bool work_enter(struct work *work, struct context *context) {
     enum { NON_BLOCKING = 1 };
     work->context = context;
-    bool ok = cuda_did(work, cuda_enter(context->handle, &work->before));
-    for (size_t i = 0; ok && i < STREAMS; i++)
-        ok = cuda_did(work, cuda.cuStreamCreate(&work->streams[i], NON_BLOCKING));
-    return ok && cuda_did(work, cuda.cuStreamCreate(&work->side_stream, NON_BLOCKING)) &&
-           list_moves(work);
-}
-
-static void **stream_at(struct work *work, size_t index) {
-    return index < STREAMS ? &work->streams[index] : &work->side_stream;
+    return cuda_did(work, cuda_enter(context->handle, &work->before)) &&
+           cuda_did(work, cuda.cuStreamCreate(&work->stream, NON_BLOCKING)) && list_moves(work);
 }
 
 /* It polls: a blocking wait may depend on another thread of the driver's, which CRIU has frozen. */
-bool finish_stream(struct work *work, void *stream) {
+bool work_finish(struct work *work) {
     int result;
-    while ((result = cuda.cuStreamQuery(stream)) == RESULT_NOT_READY) sys(SYS_sched_yield);
+    while ((result = cuda.cuStreamQuery(work->stream)) == RESULT_NOT_READY) sys(SYS_sched_yield);
     return cuda_did(work, result);
 }
 
-bool work_finish_streams(struct work *work) {
-    bool ok = true;
-    for (size_t i = 0; i <= STREAMS; i++)
-        if (*stream_at(work, i)) ok &= finish_stream(work, *stream_at(work, i));
-    return ok;
-}
-
 bool work_leave(struct work *work) {
-    bool ok = work_finish_streams(work);
-    for (size_t i = 0; i <= STREAMS; i++) {
-        if (*stream_at(work, i)) cuda.cuStreamDestroy_v2(*stream_at(work, i));
-        *stream_at(work, i) = NULL;
-    }
+    bool ok = work->stream && work_finish(work);
+    if (work->stream) cuda.cuStreamDestroy_v2(work->stream);
+    work->stream = NULL;
     unmap(work->moves.each, work->moves.room * sizeof *work->moves.each);
     work->moves = (struct moves){0};
     cuda_leave(&work->before);
     return ok;
 }
 
-bool launch(struct work *work, void *kernel, unsigned width, unsigned height, void *stream,
-            void **arguments) {
+bool launch(struct work *work, void *kernel, unsigned width, unsigned height, void **arguments) {
     return cuda_did(work, cuda.cuLaunchKernel(kernel, width, height, 1, BLOCK_THREADS, 1, 1, 0,
-                                              stream, arguments, NULL));
+                                              work->stream, arguments, NULL));
 }
 
 static enum encoding suitable(const struct finding *finding, bool sized_up) {
@@ -101,15 +84,15 @@ static bool survey_batch(struct work *work, struct move *moves, uint32_t count, 
     static struct finding findings[SURVEY_BATCH];
     struct context *context = work->context;
     size_t length = count * sizeof *findings;
-    void *stream = work->side_stream, *arguments[] = {&context->workspace, &count, &work->key};
+    void *stream = work->stream, *arguments[] = {&context->workspace, &count, &work->key};
     for (size_t i = 0; i < count; i++) findings[i] = (struct finding){.address = moves[i].address};
     if (!cuda_did(work, cuda.cuMemcpyHtoDAsync_v2(context->workspace, findings, length, stream)) ||
-        !launch(work, context->survey, DIGEST_SLICES, (unsigned)smaller(count, MOST_ROWS), stream,
+        !launch(work, context->survey, DIGEST_SLICES, (unsigned)smaller(count, MOST_ROWS),
                 arguments) ||
-        (size_up && !launch(work, context->size_up, count, SIZED_UP_TILES, stream, arguments)) ||
-        !finish_stream(work, stream) ||
+        (size_up && !launch(work, context->size_up, count, SIZED_UP_TILES, arguments)) ||
+        !work_finish(work) ||
         !cuda_did(work, cuda.cuMemcpyDtoHAsync_v2(findings, context->workspace, length, stream)) ||
-        !finish_stream(work, stream))
+        !work_finish(work))
         return false;
     for (size_t i = 0; i < count; i++) {
         struct chunk *found = &moves[i].found;

@@ -29,8 +29,6 @@ struct moves {
     size_t count, room;
 };
 
-enum { STREAMS = 4 };
-
 struct work {
     const struct keeper *keeper;
     const struct resources *resources;
@@ -41,8 +39,9 @@ struct work {
     /* Between `work_enter` and `work_leave`. */
     struct context *context;
     struct thread_setting before;
-    void *streams[STREAMS];
-    void *side_stream; /* for what nothing in the ring should wait behind */
+    /* Only one. Copies that run side by side slow each other down. And once kernels have run side
+     * by side in a context, each kernel of the program's graphs takes 0.2 us longer for good. */
+    void *stream;
     struct moves moves;
 };
 
@@ -57,15 +56,15 @@ bool keeper_did(struct work *work, const char *why_not);
 bool cuda_did(struct work *work, int result);
 
 /* Makes the context current, and lists the chunks of the held regions that it moves. Call
- * `work_leave` whatever this returns; it waits until the GPU has done all that was asked. */
+ * `work_leave` whatever this returns. */
 bool work_enter(struct work *work, struct context *context);
 bool work_leave(struct work *work);
-bool finish_stream(struct work *work, void *stream);
-bool work_finish_streams(struct work *work);
+
+/* Waits until the GPU has done all that was asked. */
+bool work_finish(struct work *work);
 
 /* Has the GPU fill in `found`. Only with `size_up` can it say that a chunk is worth packing. */
 bool survey(struct work *work, struct moves moves, bool size_up);
 
 /* Starts a kernel of 256 threads a block. */
-bool launch(struct work *work, void *kernel, unsigned width, unsigned height, void *stream,
-            void **arguments);
+bool launch(struct work *work, void *kernel, unsigned width, unsigned height, void **arguments);

@@ -112,7 +112,7 @@ int cuModuleGetFunction(const void **function, const char *module, const char *n
 int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, void *stream, uint64_t **args, void **extra) {
     CALL;
-    if (is_direct_kernel(function)) return queue_kernel(function, gx, stream, (void **)args);
+    if (is_direct_kernel(function)) return queue_kernel(function, gx, gy, stream, (void **)args);
     if (!function || !(gx && gy && gz && bx && by && bz) || shared || stream || extra)
         return INVALID;
     if (launch_counter(function, args)) return OK;

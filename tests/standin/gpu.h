@@ -53,7 +53,8 @@ bool is_pinned(const void *start, size_t length);
 /* kernels.c */
 const void *direct_module(const char *image);
 const void *direct_kernel(const void *module, const char *name);
-int queue_kernel(const void *kernel, unsigned width, void *stream, void **arguments);
+int queue_kernel(const void *kernel, unsigned width, unsigned height, void *stream,
+                 void **arguments);
 bool is_direct_kernel(const void *kernel);
 
 /* streams.c */

@@ -42,18 +42,23 @@ static void size_up(const struct operation *o) {
         }
 }
 
-/* A GPU's blocks run in any order. */
+/* A GPU's blocks run in any order. `more[2]` is how many chunks there are. */
 static void pack(const struct operation *o) {
-    *(uint32_t *)o->more[1] = 0;
-    for (unsigned i = 0; i < TILES; i++)
-        pack_tile(&tile, o->to, o->from, i * 37 % TILES, (uint32_t *)o->more[0]);
+    memset((void *)o->more[1], 0, LONGEST_RUN * sizeof(uint32_t));
+    for (size_t chunk = 0, at = 0; chunk < o->more[2]; chunk++, at += PACKED_ROOM)
+        for (unsigned i = 0; i < TILES; i++)
+            pack_tile(&tile, o->to + at, o->from + at, i * 37 % TILES,
+                      (uint32_t *)o->more[0] + chunk);
 }
 
 static void unpack(const struct operation *o) {
-    for (unsigned i = 0; i < TILES; i++) unpack_tile(&tile, o->to, o->from, o->length, i);
+    for (size_t at = 0; at < o->more[2] * PACKED_ROOM; at += PACKED_ROOM)
+        for (unsigned i = 0; i < TILES; i++)
+            unpack_tile(&tile, o->to + at, o->from + at, o->length, i);
 }
 
-int queue_kernel(const void *kernel, unsigned width, void *stream, void **arguments) {
+int queue_kernel(const void *kernel, unsigned width, unsigned height, void *stream,
+                 void **arguments) {
     struct operation o = {.to = *(char **)arguments[0]};
     if (kernel == names[0]) {
         o.run = survey;
@@ -67,12 +72,12 @@ int queue_kernel(const void *kernel, unsigned width, void *stream, void **argume
                                o.to,
                                *(char **)arguments[1],
                                0,
-                               {*(uint64_t *)arguments[2], *(uint64_t *)arguments[3]}};
-        if (!is_pinned(o.to, PACKED_ROOM)) abort();
+                               {*(uint64_t *)arguments[2], *(uint64_t *)arguments[3], height}};
+        if (!is_pinned(o.to, height * PACKED_ROOM)) abort();
     } else {
         o = (struct operation){
-            unpack, o.to, *(char **)arguments[1], *(uint32_t *)arguments[2], {0}};
-        if (!is_pinned(o.from, o.length)) abort();
+            unpack, o.to, *(char **)arguments[1], *(uint32_t *)arguments[2], {0, 0, height}};
+        if (!is_pinned(o.from, (height - 1) * PACKED_ROOM + o.length)) abort();
     }
     return queue(stream, o);
 }

@@ -2,7 +2,8 @@
  * is never ready the first time that it is asked. */
 #include "gpu.h"
 
-enum { MAX_STREAMS = 8, MAX_EVENTS = 128, DEPTH = 128 };
+/* The direct path must make do with one: kernels side by side would slow the program's graphs. */
+enum { MAX_STREAMS = 1, MAX_EVENTS = 128, DEPTH = 128 };
 
 static struct stream {
     bool used;
