@@ -189,7 +189,7 @@ def _of_shim(pid: int, state: State, shim: control.ShimStatus) -> Status:
     refill_failed = "restore" in direct and direct["restore"].why_not
     was_parked = shim.direct.parked and not refill_failed
     # Parking moves memory with no phase of the driver's, so the staging path's are of older cycles.
-    if was_parked or shim.fields.get("direct.alone") == "1" or (not last and "restore" in direct):
+    if was_parked or shim.fields.get("direct.alone") == "1":
         last, phases = "checkpoint" if was_parked else "restore", {}
     staged, moved = phases.get(last or ""), direct.get(last or "")
     direct_bytes = moved.total_bytes if moved and not moved.why_not else 0

@@ -222,7 +222,7 @@ def test_with_a_gpu_the_demo_measures(world, tmp_path):
     world.set("free", 260 * MIB)
     found = json.loads(world.ckptscope("demo", "-o", tmp_path, "--json").stdout)
     assert (found["recording"], found["gpu"]) == (False, "Stand-in (not a GPU)")
-    assert list(found["modes"]) == ["stock", "fast", "kept"]
+    assert list(found["modes"]) == ALL_MODES
 
 
 def test_a_sweep_runs_every_mode_and_can_be_loaded_again(world, tmp_path):

@@ -15,6 +15,7 @@ from support.recorded import program, record
 from support.standin import CKPTSCOPE, TARGET, Target
 
 WAITING = "print(os.getpid(), flush=True)\nfor line in sys.stdin: print(exec(line), flush=True)"
+IN_LIBCUDA = ["rm_alloc", "allocate", "do_cuMemAlloc_v2", "cuMemAlloc_v2"]
 CONTROL = "cmd=NV0000_CTRL_CMD_GPU_GET_ATTACHED_IDS"
 
 
@@ -144,11 +145,11 @@ def test_call_sites_in_threads_and_children(world):
     )
     record(world, code, "--stacks")[0].path.rename(world.folder / "t.ckpt")
     first, *others = shown(world, "--name", "NV01_MEMORY_LOCAL_USER", "--disassemble")
-    assert functions(first)[:2] == ["rm_alloc", "cuMemAlloc_v2"]
-    assert list(map(functions, others)) == [["rm_alloc", "cuMemAlloc_v2"]] * 2
+    assert functions(first)[:2] == ["rm_alloc", "allocate"]
+    assert list(map(functions, others)) == [IN_LIBCUDA] * 2
     frame = first["stack"][1]
     by_binutils = ["addr2line", "-fe", frame["module"], hex(frame["offset"] - 1)]
-    assert subprocess.check_output(by_binutils, text=True).startswith("cuMemAlloc_v2")
+    assert subprocess.check_output(by_binutils, text=True).startswith("allocate")
     assert frame["build_id"] in subprocess.check_output(
         ["readelf", "-n", frame["module"]], text=True
     )
@@ -185,4 +186,4 @@ def test_a_stack_stays_raw_until_its_module_is_at_hand(world, standin_libraries,
     record(world, f"os.remove({library!r})", "--stacks")[0].path.rename(world.folder / "t.ckpt")
     assert functions(shown(world, "--name", "*LOCAL_USER")[0]) == ["?"]
     shutil.copy(standin_libraries / "libcuda.so.1", tmp_path)
-    assert functions(shown(world, "--name", "*LOCAL_USER")[0])[:2] == ["rm_alloc", "cuMemAlloc_v2"]
+    assert functions(shown(world, "--name", "*LOCAL_USER")[0])[:2] == ["rm_alloc", "allocate"]
