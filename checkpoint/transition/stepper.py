@@ -194,10 +194,12 @@ class Stepper:
             return
         known = len(self.failures)
         in_turn = self.log.facts["sequential"] and name in _COPYING
+        width = 1 if in_turn else parallel.widest(len(members))
+        # Those who must wait their turn are spared a step that would only be undone.
+        stops_early = width < len(members) and name not in ("query", "unlock")
 
         def attempt(member: Member) -> None:
-            is_pointless = len(self.failures) > known and name != "unlock" and name != "query"
-            if is_pointless and not self._is_undoing:
+            if stops_early and len(self.failures) > known and not self._is_undoing:
                 return
             try:
                 work(member)
@@ -213,7 +215,6 @@ class Stepper:
         def abort() -> None:
             self._is_aborted = True
 
-        width = 1 if in_turn else parallel.widest(len(members))
         parallel.for_each(members, attempt, width, tell, abort)
         if failures := self.failures[known:]:
             if not self._is_undoing and isinstance(failures[0], Overdue):
