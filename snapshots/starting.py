@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ckptscope.checkpoint.admission import hostroom
 from ckptscope.checkpoint.driver import devicemap, store
 from ckptscope.checkpoint.driver.guardian import Guardian
+from ckptscope.checkpoint.errors import Busy
 from ckptscope.checkpoint.host import folders, nvml, procfs
 from ckptscope.checkpoint.job import Job
 from ckptscope.errors import Error, UsageError
@@ -176,11 +177,22 @@ def _restore(stack: ExitStack, plan: _Plan) -> dict[int, int]:
     return stack.enter_context(_restored(plan, new_pids=True))
 
 
+def _resume(pids: list[int], moves: dict[str, str], wait: float) -> None:
+    try:
+        Job(pids).resume(moves or None, wait=wait)
+    except Error as error:
+        error.args = (f"{error} The replica was killed.",)
+        error.command = None
+        error.options = tuple(option for option in error.options if option != "force")
+        raise
+
+
 def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Replica:
     with ExitStack() as stack:
         stack.enter_context(folder.locked())
         if not (place := folder.place_of(name)).exists():
             raise folder.not_found(name)
+        stack.callback(os.close, opened := os.open(place, os.O_RDONLY | os.O_DIRECTORY))
         for path in (folder.snapshots, place):
             folder.check_ours(path)
         found, criu = record.read(place), program.find()
@@ -199,6 +211,8 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         view, provided = _lay_out(work, place, found), _provide(stack, place, found, log)
         with watching("Restoring the processes", lambda: 0, progress):
             here = _restore(stack, _Plan(criu, view, files, chosen, provided))
+        if not place.exists() or not os.path.samestat(place.stat(), os.fstat(opened)):
+            raise Busy("It was replaced or removed while CRIU read it. Try again.")
         if not {found.pid, *(member.pid for member in found.members)} <= here.keys():
             raise Error(f"It exited as soon as it was restored. Its output is in {log_path}.")
         pids = [here[member.pid] for member in found.members]
@@ -206,7 +220,7 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
             if member.manifest:
                 store.rehome(here[member.pid], str(folder.path), is_prefetched)
         with watching("Loading GPU memory", lambda: tree.bytes_moved(pids, "rchar"), progress):
-            Job(pids).resume(moves or None, wait=wishes.wait)
+            _resume(pids, moves, wishes.wait)
         return Replica(here[found.pid], chosen, log_path)
 
 
@@ -218,6 +232,4 @@ def start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Repl
         if not isinstance(error, UsageError) and error.code != "not_found":
             mend = f" {_MEND}" if isinstance(error, Damaged) else ""
             error.args = (f"Cannot start {name}. {error}{mend}",)
-            error.command = None  # its processes are gone
-            error.options = tuple(option for option in error.options if option != "force")
         raise

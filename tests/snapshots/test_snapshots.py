@@ -226,6 +226,19 @@ def test_a_file_that_changes_as_soon_as_it_goes_on_is_refused(world, snapshot, d
 
 
 @needs_criu
+def test_a_snapshot_that_is_replaced_under_a_start_starts_nothing(snapshot, saved):
+    place = snapshot.path / "snapshots" / "a"
+
+    def progress(step, *_):
+        if step == "Restoring the processes" and not place.with_name("old").exists():
+            shutil.copytree(place.rename(place.with_name("old")), place)
+
+    with pytest.raises(ckptscope.Busy, match="replaced"):
+        Store(snapshot.path, progress=progress).start("a", log=snapshot.log)
+    assert copies_of(saved) == []
+
+
+@needs_criu
 def test_a_killed_start_leaves_no_replica(world, snapshot, saved):
     world.faults("hold-restore")
     words = ["snapshot", "start", "a", "--store", snapshot.path, "--log", snapshot.log]
