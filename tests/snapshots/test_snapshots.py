@@ -170,7 +170,8 @@ def test_damage_to_each_kind_of_file_starts_nothing(snapshot, saved):
     kinds = [snapshot.path / "key", place / "record", *place.glob("manifest-*"), pages, chunk]
     for path, how in [*zip(kinds, itertools.repeat("flipped")), (pages, "cut"), (chunk, "cut")]:
         with harmed(path, how):
-            assert path.name in snapshot.start("a", status=1)["error"]
+            refusal = snapshot.start("a", status=1)
+            assert path.name in refusal["error"] and refusal["code"] == "damaged"
             assert copies_of(saved) == []
     with harmed(chunk, "missing"):
         assert snapshot.start("a", status=1)["code"] == "damaged"

@@ -184,7 +184,7 @@ def test_a_disk_without_room_leaves_it_running(world, disk, direct):
     unlimited = resource.RLIM_INFINITY
     resource.prlimit(program.pid, resource.RLIMIT_FSIZE, (MIB, unlimited))
     failure = json.loads(suspend(world, program, disk, "--json", status=1).stdout)
-    assert "File too large" in json.dumps(failure)
+    assert "File too large" in failure[0]["error"] and failure[0]["code"] == "no_room"
     assert ckptscope.Process(program.pid).state() == "running" and program.intact()
     assert Store(disk).pins() == [] and store.status(program.pid).folder == ""
 
