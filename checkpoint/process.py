@@ -53,6 +53,7 @@ class Process:
         somebody unlocks it.
         """
         with self._one_step("lock", timeout_ms=timeout_ms or 0, cancel=cancel) as run:
+            run.log.wants_guardian = False  # our death would leave it nothing to do
             run.lock(run.members)
         return run.result
 
@@ -93,6 +94,7 @@ class Process:
         with self._one_step("unlock") as run:
             if not run.among(State.LOCKED, State.PARKED):
                 run.unlock(run.members)  # the driver says why not
+            run.log.wants_guardian = bool(run.among(State.PARKED))
             run.log.add_facts(finish=("resume", {}))
             run.restore(run.among(State.PARKED))
             run.let_run(run.among(State.LOCKED))

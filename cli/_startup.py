@@ -1,8 +1,10 @@
-"""Keep the garbage collector out of a command's start."""
+"""Spare a short command the work that Python does for a long-lived program."""
 
 import gc
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
@@ -19,3 +21,11 @@ def quick_imports() -> Iterator[None]:
         gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+def exit_at_once() -> None:
+    """End a command that has succeeded and has nothing open, without taking Python apart."""
+    with suppress(OSError):
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(0)

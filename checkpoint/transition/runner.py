@@ -180,13 +180,11 @@ class Transition(Stepper):
             self.undo()
             left = [m for m in self.log.unfinished() if m.pending or m.state == State.LOCKED]
         finally:
-            if left and self.log.guardian:
-                self.log.add_facts(finish=None, only=[member.pid for member in left])
-                if self.log.guardian.hand_over():
-                    for member in left:
-                        log(WARNING, "Process %d will be put back when it answers", member.pid)
-                        if member.hold:
-                            member.hold.handed_over = True
+            if left and self.log.hand_over(left):
+                for member in left:
+                    log(WARNING, "Process %d will be put back when it answers", member.pid)
+                    if member.hold:
+                        member.hold.handed_over = True
 
     def _cancellation(self) -> Cancelled:
         how = "cancelled" if self._signals.pending is None else "interrupted by a signal"

@@ -215,7 +215,11 @@ class Stepper:
         def abort() -> None:
             self._is_aborted = True
 
-        parallel.for_each(members, attempt, width, tell, abort)
+        if name == "query" and len(members) == 1:  # harmless to interrupt, so it needs no thread
+            attempt(members[0])
+            tell(1)
+        else:
+            parallel.for_each(members, attempt, width, tell, abort)
         if failures := self.failures[known:]:
             if not self._is_undoing and isinstance(failures[0], Overdue):
                 self.check_cancelled()

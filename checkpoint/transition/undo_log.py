@@ -28,7 +28,7 @@ class UndoLog:
         self.members = {member.pid: member for member in members}
         self.facts: dict[str, Any] = facts
         self.guardian: Guardian | None = None
-        self._may_have_guardian = True
+        self.wants_guardian = True
 
     @classmethod
     def replayed(
@@ -38,7 +38,7 @@ class UndoLog:
     ) -> UndoLog:
         """Return the log as its client left it. A guardian has no guardian of its own."""
         log = cls([Member(Client.identified(*identity)) for identity in identities])
-        log._may_have_guardian = False
+        log.wants_guardian = False
         for pid, fields in entries:
             log._write(pid, **fields)
         return log
@@ -48,15 +48,22 @@ class UndoLog:
 
     def guard(self) -> None:
         """Start the guardian. Call this on the transition's own thread, before the first change."""
-        if self.guardian or not self._may_have_guardian:
+        if self.guardian or not self.wants_guardian:
             return
         living = [member for member in self.members.values() if member.state != State.EXITED]
-        self.guardian = Guardian(
-            _RECOVER, [member.client.identity for member in living]
-        ).__enter__()
+        self.guardian = Guardian(_RECOVER, [member.client.identity for member in living])
+        self.guardian.__enter__()
         self.add_facts(**self.facts)
         for member in living:
-            self._write(member.pid, state=str(member.state), home=str(member.home))
+            states = {"state": str(member.state), "home": str(member.home)}
+            self._write(member.pid, **states, is_ours=member.is_ours, pending=member.pending)
+
+    def hand_over(self, members: Sequence[Member]) -> bool:
+        """Have a guardian undo these members when it can. Return whether one will."""
+        self.wants_guardian = True
+        self.guard()
+        self.add_facts(finish=None, only=[member.pid for member in members])
+        return self.guardian is not None and self.guardian.hand_over()
 
     def close(self) -> None:
         if self.guardian:

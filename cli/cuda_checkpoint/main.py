@@ -10,7 +10,7 @@ from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.errors import NoApi
 from ckptscope.checkpoint.host import procfs
-from ckptscope.cli._startup import quick_imports
+from ckptscope.cli._startup import exit_at_once, quick_imports
 from ckptscope.errors import Error, UsageError
 
 HELP = """\
@@ -120,6 +120,7 @@ def _perform(operation: str, pid: int, given: dict[str, str]) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
+    is_whole_program = argv is None
     argv = sys.argv[1:] if argv is None else argv
     given, foreign = _split(argv)
     operation, pid = "", 0
@@ -133,6 +134,8 @@ def main(argv: list[str] | None = None) -> int:
             operation, pid = _operation(given), _number(given, "--pid", 1)
             try:
                 _perform(operation, pid, given)
+                if is_whole_program:
+                    exit_at_once()
                 return 0
             except NoApi as error:
                 lack, operation = str(error), ""
