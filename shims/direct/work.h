@@ -39,8 +39,8 @@ struct work {
     /* Between `work_enter` and `work_leave`. */
     struct context *context;
     struct thread_setting before;
-    /* Only one. Copies that run side by side slow each other down. And once kernels have run side
-     * by side in a context, each kernel of the program's graphs takes 0.2 us longer for good. */
+    /* Only one. Copies that run side by side slow each other down. And kernels that do make each
+     * kernel of the program's graphs take 0.2 us longer, until the context is rebuilt. */
     void *stream;
     struct moves moves;
 };
