@@ -13,7 +13,7 @@ from ckptscope.decoders.call import Call
 from ckptscope.decoders.stream import Decoder, Mappable, context_rows, expected_mmap
 from ckptscope.nvheaders.table import Table
 from ckptscope.tracer.capture.reader import Block, CaptureFile
-from ckptscope.tracer.capture.records import ROW, Kind, record_of
+from ckptscope.tracer.capture.records import ROW, Kind, Tag, record_of
 
 _Result = TypeVar("_Result")
 _MOST_BYTES = 48 << 20  # of calls that are remembered
@@ -52,7 +52,8 @@ class _Known(NamedTuple, Generic[_Result]):
 class Distinct(Generic[_Result]):
     """Applies a function to the calls of one capture, and reuses its results.
 
-    The function is given a call without its times and its phase, and a copy without its address.
+    The function is given a call without its times, its phase and its data's earlier values, and a
+    copy without its address.
     Pipe messages are decoded in their context only `with_pipe`.
     """
 
@@ -64,7 +65,11 @@ class Distinct(Generic[_Result]):
         self._held_bytes = 0
 
     def _learn(self, block: Block, row: np.void, parts: bytes) -> _Known[_Result]:
-        call = self._decoder.decode(record_of(row, block.paths[row["path"]], parts))
+        record = record_of(row, block.paths[row["path"]], parts)
+        for before in (Tag.ARG_IN.value, Tag.PARAMS_IN.value):  # each OUT tag is one more
+            if record.parts.get(before + 1):
+                record.parts.pop(before, None)
+        call = self._decoder.decode(record)
         self._held_bytes += len(parts) + _OVERHEAD_BYTES
         return _Known(parts, self._function(call), expected_mmap(call))
 

@@ -91,16 +91,12 @@ class History:
         self.restored_from: dict[Object, Range] = {}
         found = breakdowns(capture, self.outline)
         self.phases = [breakdown.phase for breakdown in found]
-        self._changes = sorted(
-            (
-                Change(moment, change, one)
-                for one in self.objects
-                for moment, change in ((one.made, "made"), (one.freed, "freed"))
-                if moment
-            ),
-            key=lambda change: change.moment.ns,
-        )
-        self._times = np.array([change.moment.ns for change in self._changes], np.int64)
+        changes = [Change(one.made, "made", one) for one in self.objects if one.made]
+        changes += [Change(one.freed, "freed", one) for one in self.objects if one.freed]
+        times = np.array([change.moment.ns for change in changes], np.int64)
+        order = np.lexsort((np.array([change.object.id for change in changes]), times))
+        self._changes: list[Change] = [changes[index] for index in order.tolist()]
+        self._times = times[order]
         freed: dict[int, list[Object]] = {}
         self._indices: dict[int, list[int]] = {}  # of each process's phases
         for index, phase in enumerate(self.phases):

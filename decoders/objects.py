@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ckptscope.decoders.call import Call
@@ -65,6 +66,7 @@ class Tree:
     def __init__(self, table: Table) -> None:
         self.objects: list[Object] = []
         self._table = table
+        self._class_name = cache(partial(name_of, table, Space.CLASS))
         self._live: dict[tuple[int, int, int], Object] = {}
         self._mapped: dict[tuple[int, str], dict[int, Mapping]] = {}
         self._pid, self._now = 0, Moment(0, "")
@@ -126,7 +128,7 @@ class Tree:
         self._add(client, handle, above, name).size = size
 
     def _alloc(self, event: Event, args: Fields) -> None:
-        name = name_of(self._table, Space.CLASS, args["hClass"])
+        name = self._class_name(args["hClass"])
         where = args["hRoot"], args["hObjectParent"], args["hObjectNew"]
         self._make(*where, name, event.size)
 
@@ -177,7 +179,9 @@ class Tree:
         """Ends the mappings that start in the range."""
         live = self._mapped.setdefault((self._pid, space), {})
         end = address + length
-        if length >> 12 > len(live):
+        if 0 < length <= 4096:
+            starts = [address] if address in live else []
+        elif length >> 12 > len(live):
             starts = [start for start in live if address <= start < end]
         else:
             starts = list(live.keys() & range(address, end, 4096))

@@ -24,11 +24,11 @@ def _blank(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(_blank, value.values()))
     if isinstance(value, list):
-        return _used(value) == 0
+        return used_items(value) == 0
     return not value or value == _NIL_UUID
 
 
-def _used(items: list[Any]) -> int:
+def used_items(items: list[Any]) -> int:
     """How many items come before the zeros at the end."""
     end = len(items)
     if end and _blank(zero := items[-1]):
@@ -41,7 +41,9 @@ def trimmed(value: Any) -> Any:
     """`value` without the zeros at the ends of its arrays."""
     if isinstance(value, dict):
         return {name: trimmed(inner) for name, inner in value.items()}
-    return [trimmed(item) for item in value[: _used(value)]] if isinstance(value, list) else value
+    return (
+        [trimmed(item) for item in value[: used_items(value)]] if isinstance(value, list) else value
+    )
 
 
 def _unnamed(assigned: str) -> str:
@@ -134,7 +136,7 @@ class Formatter:
         return json.dumps(value)  # ASCII, with every control character escaped
 
     def _array(self, type_name: str, spell: symbols.Spell, value: list[Any], old: list[Any]) -> str:
-        used = len(value) if self._verbose else max(_used(value), _used(old))
+        used = len(value) if self._verbose else max(used_items(value), used_items(old))
         shown = used if self._verbose else min(used, _ITEMS)
         items = [
             self._assigned(type_name, spell, new, before)

@@ -107,7 +107,13 @@ class Values:
             return lambda data: list(unpack(data))
         element = self._array(type_name, dims[1:], name) if dims[1:] else self._reader(type_name)
         step = (self.table.sizeof(type_name) or 0) * math.prod(dims[1:])
-        return lambda data: [element(data[i * step : (i + 1) * step]) for i in range(count)]
+
+        def read(data: bytes) -> list[Any]:
+            used = -(-len(data.rstrip(b"\0")) // step) if step else 0
+            items = [element(data[i * step : (i + 1) * step]) for i in range(used)]
+            return items + [element(bytes(step))] * (count - used) if used < count else items
+
+        return read
 
     def _field(self, field: Field) -> Read:
         if field.bits:

@@ -85,27 +85,30 @@ class _Comparer:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes, self._fields = shapes.shapes, shapes.fields
         self._names = np.array([shape.name for shape in self._shapes], object)
+        self._distinct_names, self._name_numbers = np.unique(self._names, return_inverse=True)
+        self._failed = np.array([shape.failed for shape in self._shapes], np.int64)
+        self._sizes = np.array([shape.size for shape in self._shapes], np.int64)
         self._in_runs = np.array([shape.in_runs for shape in self._shapes], bool)
 
-    def _totals(self, calls: Stretch | None) -> tuple[dict[str, Totals], Counter[tuple[str, int]]]:
-        totals: dict[str, Totals] = {}
-        sizes = Counter[tuple[str, int]]()
-        if calls:
-            numbers, inverse, counts = np.unique(
-                calls.shapes, return_inverse=True, return_counts=True
+    def _totals(self, calls: Stretch | None) -> dict[str, Totals]:
+        if not calls:
+            return {}
+        names, inverse = np.unique(self._name_numbers[calls.shapes], return_inverse=True)
+        sums = np.zeros((len(Totals._fields), len(names)), np.int64)
+        counted = np.ones_like(inverse), self._failed[calls.shapes], self._sizes[calls.shapes]
+        for total, each in zip(sums, (*counted, calls.durations_ns), strict=True):
+            np.add.at(total, inverse, each)
+        return dict(
+            zip(
+                self._distinct_names[names].tolist(),
+                map(Totals._make, sums.T.tolist()),
+                strict=True,
             )
-            times = np.zeros(len(numbers), np.int64)
-            np.add.at(times, inverse, calls.durations_ns)
-            for number, n, ns in zip(
-                numbers.tolist(), counts.tolist(), times.tolist(), strict=True
-            ):
-                name, failed, size, _ = self._shapes[number]
-                was = totals.get(name, (0, 0, 0, 0))
-                totals[name] = Totals(
-                    was[0] + n, was[1] + n * failed, was[2] + n * size, was[3] + ns
-                )
-                sizes[name, size] += n
-        return totals, sizes
+        )
+
+    def _sizes_by_name(self, calls: Stretch | None) -> Counter[tuple[str, int]]:
+        shapes = calls.shapes if calls else np.zeros(0, np.int64)
+        return Counter(zip(self._names[shapes].tolist(), self._sizes[shapes].tolist(), strict=True))
 
     def _order(self, calls: Stretch) -> Integers:
         """A run of copies is one step."""
@@ -128,13 +131,15 @@ class _Comparer:
         return [FieldDiff(*key, *where) for key, where in changes.items()]
 
     def phase(self, key: tuple[str, int], a: Stretch | None, b: Stretch | None) -> PhaseDiff:
-        order, fields = [], []
-        if a and b and not np.array_equal(a.shapes, b.shapes):
-            ours, theirs = self._order(a), self._order(b)
-            order = edits(self._names[ours].tolist(), self._names[theirs].tolist())
-            fields = self._field_changes(ours, theirs, order)
-        (old, old_sizes), (new, new_sizes) = self._totals(a), self._totals(b)
-        changed = {name for (name, _), _ in old_sizes.items() ^ new_sizes.items()}
+        order, fields, changed = [], [], set()
+        if not (a and b and np.array_equal(a.shapes, b.shapes)):
+            sizes = self._sizes_by_name(a).items() ^ self._sizes_by_name(b).items()
+            changed = {name for (name, _), _ in sizes}
+            if a and b:
+                ours, theirs = self._order(a), self._order(b)
+                order = edits(self._names[ours].tolist(), self._names[theirs].tolist())
+                fields = self._field_changes(ours, theirs, order)
+        old, new = self._totals(a), self._totals(b)
         changed |= {field.name for field in fields}
         names, none = [], Totals()
         for name in old | new:

@@ -8,7 +8,7 @@ from typing import Any
 from ckptscope.decoders import symbols
 from ckptscope.decoders.call import Call, Payload
 from ckptscope.decoders.masks import IDENTIFYING
-from ckptscope.decoders.render import trimmed
+from ckptscope.decoders.render import used_items
 from ckptscope.nvheaders.table import Field, Table
 from ckptscope.tracer.capture.records import Flag, Kind
 
@@ -73,18 +73,23 @@ class Flattener:
     ) -> Iterator[tuple[str, str]]:
         if isinstance(value, dict):
             for name, inner in value.items():
-                if inner and (plan := self._plan(kind, name)):
+                if not inner or not (plan := self._plan(kind, name)):
+                    continue
+                if type(inner) is int:  # nearly all are, and a generator for each would be slow
+                    yield f"{path}.{name}", plan[1](inner)
+                else:
                     yield from self._walk(f"{path}.{name}", *plan, inner)
         elif isinstance(value, list):
-            for index, item in enumerate(value):
-                yield from self._walk(f"{path}[{index}]", kind, spell, item)
+            for index, item in enumerate(value[: used_items(value)]):
+                if item:
+                    yield from self._walk(f"{path}[{index}]", kind, spell, item)
         elif value:
             yield path, spell(value) if isinstance(value, int) else json.dumps(value)
 
     def _payload(self, path: str, data: Payload, assumed: bool) -> tuple[str, dict[str, str]]:
         if data.type is None:  # bytes that were not decoded may hold anything, addresses too
             return "raw" if assumed else f"raw[{len(data.value)}]", {}
-        value = None if data.type in _INCIDENTAL_TYPES else trimmed(data.value)
+        value = None if data.type in _INCIDENTAL_TYPES else data.value
         return data.type, dict(self._walk(path, data.type, symbols.number, value))
 
     def fields(self, call: Call) -> Fields:
