@@ -21,6 +21,7 @@ from ckptscope.checkpoint.driver.pipe import Connection
 from ckptscope.checkpoint.driver.protocol import Op, command
 from ckptscope.checkpoint.host import procfs
 from support import standin
+from support.direct import Program
 from support.standin import MIB, ROOT, TARGET, Target, compile_c
 
 MANY_CORES = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
@@ -304,6 +305,13 @@ def test_many_cycles_in_every_mode_under_the_sanitizers(world, disk, tmp_path, a
         control.ask_shim(target.pid, {f"CKPTSCOPE_{k}": v for k, v in settings.items()})
         assert cycle(target)["restore"].accelerated_bytes > 70 * MIB
     assert target.finish() == 0
+
+    program = Program(world, env, keep=1)
+    program("allocate(5), allocate(10, 'bf16'), allocate(2, 'deceptive'), create(2, 'zeros')")
+    for orders in ({"COPY_AHEAD": 1}, {"CKPTSCOPE_THREADS": 1}, {"CKPTSCOPE_STORE": disk}):
+        program.order(**orders)
+        assert program.cycle()[1].packed_bytes >= 10 * MIB
+    assert program.finish() == 0
 
 
 def test_a_soak_across_the_modes_loses_no_word_and_leaks_nothing(world, disk):
