@@ -19,6 +19,7 @@ import queue
 import signal
 import sys
 import threading
+import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from importlib.util import find_spec
@@ -30,6 +31,7 @@ from ckptscope.cli._output import note
 from ckptscope.errors import Error
 
 _BACKLOG = 10_000  # lines of the log
+_BATCH_S = 0.02  # so that the log's thread does not wake, and take the GIL, for every request
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -79,6 +81,8 @@ class _Log:
             with suppress(OSError):
                 while line:
                     line = line[os.write(self._fd, line) :]
+            if self._events.empty():
+                time.sleep(_BATCH_S)
 
 
 def _require(extra: str, *modules: str) -> None:

@@ -17,6 +17,7 @@ _TURN_S = (0.5, 30.0)
 _LINGER_PER_SWAP = 0.1
 _LINGER_S = (0.05, 0.5)
 _COPY_AHEAD_AFTER_S = 0.5
+_SPARE_HOST_RAM = 0.25  # the largest share of the budget that is kept free for coming swaps
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Planner:
             if not (tenant.move or tenant.draining) and tenant.is_idle:
                 self._retire(tenant)
         self._free_host_ram(0, None)
+        self._store_ahead()
 
     def _is_due(self, moment: float) -> bool:
         if moment > self._now:
@@ -267,6 +269,22 @@ class Planner:
             if self._host_soon + more > self._limits.host_ram:
                 target = Tier.RUNNING if other.tier == Tier.RUNNING else self._floor(other)
                 self._order(other, target, "host RAM is full")
+
+    def _store_ahead(self) -> None:
+        """Store cold images before running models need their RAM, since a disk takes seconds."""
+        if not self._limits.has_store:
+            return
+        running = (t for t in self._live if t.heading == Tier.RUNNING and not t.model.pin)
+        swapped = (t for t in running if t.model.swap != "restart")
+        needed = sum(max(0, t.image_bytes - t.host_bytes_soon) for t in swapped)
+        most = self._limits.host_ram - min(needed, _SPARE_HOST_RAM * self._limits.host_ram)
+        if self._host_soon <= most:
+            return
+        cold = (t for t in self._live if t.tier in (Tier.HOST, Tier.PARKED) and t.is_idle)
+        for tenant in sorted(cold, key=lambda t: t.last_used):
+            is_free = not tenant.move and self._floor(tenant) == Tier.STORE
+            if self._host_soon > most and is_free and tenant not in self._in_line:
+                self._order(tenant, Tier.STORE, "host RAM is nearly full")
 
     def _retire(self, tenant: Tenant) -> None:
         model, since = tenant.model, tenant.last_used

@@ -87,7 +87,8 @@ def test_the_way_out_to_host_ram_overlaps_the_way_in():
 def test_the_coldest_image_leaves_a_full_host(has_store, snapshot, floor):
     servers = [server(name, 60, image=60, snapshot=snapshot) for name in "abcd"]
     machine = Machine(*servers, host_ram=130, has_store=has_store)
-    assert machine.in_order("abcd") == {"a": floor, "b": PARKED, "c": PARKED, "d": RUNNING}
+    ahead = STORE if floor == STORE else PARKED  # so that d's way out need not wait for a disk
+    assert machine.in_order("abcd") == {"a": floor, "b": ahead, "c": PARKED, "d": RUNNING}
     assert sum(tenant.host for tenant in machine.scheduler.live) <= 130
 
 
