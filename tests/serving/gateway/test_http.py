@@ -1,5 +1,6 @@
 """The endpoint, in front of servers that use no GPU."""
 
+import errno
 import gzip
 import http.client
 import json
@@ -188,14 +189,23 @@ def test_a_full_queue_gives_429_and_a_long_wait_503(serve, tmp_path):
         assert gateway.row("a")["waiting"] == 0
 
 
+def is_closed(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
+
+
 def test_a_crash_breaks_only_the_stream_and_sigterm_drains(serve, tmp_path):
     gateway, go = serve({"a": model()}), tmp_path / "go"
     with gateway.stream("a", hold=str(go)) as response:
         response.readline()
-        gateway.world.run(["kill", "-9", gateway.row("a")["pid"]])
+        killed = gateway.row("a")
+        gateway.world.run(["kill", "-9", killed["pid"]])
         with pytest.raises((http.client.IncompleteRead, ConnectionError)):
             response.read()
+    # A dying server's port outlasts its connections by a moment, and a request there is in flight.
+    wait_for(lambda: is_closed(killed["port"]))
     with gateway.stream("a", hold=str(go)) as response:
+        assert response.status == 200
         first, pid = response.readline(), gateway.row("a")["pid"]
         assert "by signal 9" in gateway.events("crash")[0]["error"]
         gateway.popen.send_signal(signal.SIGTERM)
