@@ -34,7 +34,7 @@ def test_the_nearest_table_is_chosen_and_announced(driver, version):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"junk", "is damaged"), (gzip.compress(b'{"format": 2}'), "has format 2")],
+    [(b"junk", "is damaged"), (gzip.compress(b'{"format": 2}', mtime=0), "has format 2")],
 )
 def test_a_bad_user_table_is_named(user_folder, content, message):
     user_folder.mkdir(parents=True)
