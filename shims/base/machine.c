@@ -106,3 +106,9 @@ bool under_ptrace(void) {
     /* In doubt say yes: that only means finishing all work before the reply. */
     return !scan_line(slurp(buffer, "/status", text), "TracerPid:", &tracer) || tracer;
 }
+
+void share_huge_zeros(char *base, size_t length) {
+    char setting[8];
+    read_file("/sys/kernel/mm/transparent_hugepage/use_zero_page", setting, sizeof setting);
+    if (*setting == '1') sys(SYS_madvise, base, length, MADV_HUGEPAGE);
+}

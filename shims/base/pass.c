@@ -83,8 +83,9 @@ static void work(unsigned index) {
     }
 }
 
-void pass_start(enum pass_job job, char *base, size_t length, struct copier copier,
-                unsigned count) {
+/* Starts `count` threads on the job and returns. */
+static void pass_start(enum pass_job job, char *base, size_t length, struct copier copier,
+                       unsigned count) {
     pass.job = job;
     pass.base = base;
     pass.length = length;
@@ -98,7 +99,9 @@ void pass_start(enum pass_job job, char *base, size_t length, struct copier copi
     if (count && !workers.count) work(0);
 }
 
-bool pass_finish(unsigned threads, uint64_t patience_ns) {
+/* Helps, as one of `threads`, until the job is done and its threads are gone. Returns false if
+ * they make no progress for `patience_ns`: somebody froze them. */
+static bool pass_finish(unsigned threads, uint64_t patience_ns) {
     size_t taken = pass.taken;
     if (pass.busy && taken < pass.pieces) {
         workers_start(&workers, (unsigned)smaller(threads, pass.pieces - taken) - 1, work);
@@ -107,6 +110,15 @@ bool pass_finish(unsigned threads, uint64_t patience_ns) {
     for (size_t done = pass.done; !workers_join(&workers, patience_ns); done = pass.done)
         if (pass.done == done) return false;
     return true;
+}
+
+void pass_in_background(enum pass_job job, char *base, size_t length,
+                        const struct resources *resources) {
+    pass_start(job, base, length, resources->copier, (resources->threads + 3) / 4);
+}
+
+bool pass_settle(const struct resources *resources) {
+    return pass_finish(resources->threads, 2 * SECOND);
 }
 
 void pass_now(enum pass_job job, char *base, size_t length, unsigned threads) {

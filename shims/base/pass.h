@@ -1,7 +1,6 @@
 /* One pass over a large buffer, shared between threads. One pass runs at a time. */
 #pragma once
-#include "base/copy.h"
-#include "base/sys.h"
+#include "base/path.h"
 
 enum pass_job {
     PASS_FAULT, /* fault it in, leaving its content as it is */
@@ -12,12 +11,13 @@ enum pass_job {
     PASS_UNMAP,
 };
 
-/* Starts `count` threads on the job and returns. The pass before must be finished. */
-void pass_start(enum pass_job job, char *base, size_t length, struct copier copier, unsigned count);
+/* Starts the job on a quarter of the cores, to go on beside the running program. The pass before
+ * must be finished. */
+void pass_in_background(enum pass_job job, char *base, size_t length,
+                        const struct resources *resources);
 
-/* Helps, as one of `threads`, until the job is done and its threads are gone. Returns false if
- * they make no progress for `patience_ns`: somebody froze them. */
-bool pass_finish(unsigned threads, uint64_t patience_ns);
+/* Finishes such a job. False if its threads are frozen. */
+bool pass_settle(const struct resources *resources);
 
 /* Start and finish, for any job but PASS_CLEAR. */
 void pass_now(enum pass_job job, char *base, size_t length, unsigned threads);

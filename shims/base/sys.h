@@ -90,6 +90,17 @@ static inline char *map_huge(size_t length) {
     return mapped + before;
 }
 
+/* Moves such a mapping to a longer one, so that its huge pages stay whole. After a failure it is
+ * where it was; the kernel may have unmapped the new address already, so that is not ours to unmap.
+ */
+static inline char *grow_huge(char *base, size_t length, size_t new_length) {
+    char *moved = map_huge(new_length);
+    if (!moved ||
+        failed(sys(SYS_mremap, base, length, new_length, MREMAP_MAYMOVE | MREMAP_FIXED, moved)))
+        return NULL;
+    return moved;
+}
+
 static inline void nap(uint64_t ns) { sys(SYS_nanosleep, &(struct timespec){.tv_nsec = (long)ns}); }
 
 /* AT_PAGESZ is always there, so this does not set errno. */

@@ -28,6 +28,13 @@ static inline void put_number(struct text *text, uint64_t number) {
     put_bytes(text, first, (size_t)(digits + sizeof digits - first));
 }
 
+static inline void put_hex(struct text *text, const void *bytes, size_t count) {
+    for (const unsigned char *at = bytes; count--; at++) {
+        put_bytes(text, &"0123456789abcdef"[*at >> 4], 1);
+        put_bytes(text, &"0123456789abcdef"[*at & 15], 1);
+    }
+}
+
 /* Reads the digits that follow any blanks. Returns where they end, or NULL if there are none. */
 static inline const char *scan_number(const char *from, uint64_t *number) {
     from += strspn(from, " \t");

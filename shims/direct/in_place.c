@@ -19,7 +19,7 @@ bool in_place_in(struct work *work, struct moves moves, const struct mapper *map
     struct step_record record = {STEP_TRANSFER, now_ns(), .marks = work->marks};
     struct pinned *list = map_zeros(moves.count * sizeof *list);
     size_t count = 0;
-    bool ok = list || work_failed(work, "host memory ran out", RESULT_OUT_OF_MEMORY);
+    bool ok = list || out_of_host_memory(work);
     for (struct move *move = moves.each; ok && move < moves.each + moves.count; move++) {
         struct range extent;
         const char *bytes = work->keeper->locate(move->kept, &extent);

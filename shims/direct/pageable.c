@@ -17,7 +17,7 @@ bool pageable_in(struct work *work, struct moves moves, const struct mapper *map
     struct step_record record = {STEP_TRANSFER, now_ns(), length, .moved = length,
                                  .marks = work->marks};
     char *buffers = map_zeros(2 * CHUNK_BYTES);
-    bool ok = buffers || work_failed(work, "host memory ran out", RESULT_OUT_OF_MEMORY);
+    bool ok = buffers || out_of_host_memory(work);
     for (const struct move *move = moves.each; ok && move < moves.each + moves.count; move++)
         ok = mapper->ensure(work, move->region) && bring_in(work, move, buffers);
     unmap(buffers, 2 * CHUNK_BYTES);

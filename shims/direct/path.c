@@ -6,13 +6,10 @@
 #include "direct/away.h"
 #include "direct/holding.h"
 #include "direct/hooks.h"
-#include "direct/parallel.h"
 #include "direct/ram.h"
 #include "direct/refill.h"
 #include "direct/save.h"
 #include "store/path.h"
-
-#define PATIENCE_NS (2 * SECOND)
 
 static struct {
     bool started;
@@ -62,7 +59,7 @@ static bool copy_out(bool (*how)(struct work *), const struct keeper *keeper, st
         outcome->why_not =
             contexts_trouble() ? contexts_trouble() : "the program has no memory that it can move";
     if (!outcome->why_not) {
-        pass_finish(work->resources->threads, PATIENCE_NS); /* the last copy may still be going */
+        pass_settle(work->resources); /* the last copy may still be going */
         drop_chunks(keeper, false);
         work->marks = FLAG_TO_STAGING | (ram_used() ? FLAG_REUSED : 0);
         if (how(work)) return true;
@@ -214,9 +211,7 @@ static void put_away(struct text *out) {
         uint64_t away = direct_away_on(context->uuid);
         if (!away || listed >> context->device & 1) continue;
         listed |= 1u << context->device;
-        for (size_t i = 0; i < 32; i++)
-            put_bytes(&list, "0123456789abcdef" + (context->uuid[i / 2] >> (i % 2 ? 0 : 4) & 15),
-                      1);
+        put_hex(&list, context->uuid, sizeof context->uuid);
         put(&list, ":");
         put_number(&list, away);
         put(&list, ",");
@@ -263,7 +258,6 @@ static void put_status(struct text *out) {
 static void forget(void) {
     if (!path.started) return;
     path = (__typeof__(path)){.started = true, path.why_not_hooked, .keeper = &ram_keeper};
-    direct_workers.count = 0;
     queries_must_wait(false);
     away_forget();
     ram_forget();

@@ -8,7 +8,6 @@
 #define MOST (1024 * GIB)
 /* For the ring, and for chunks that have their place and are not written yet. */
 #define RESERVE (192 * MIB)
-#define PATIENCE_NS (2 * SECOND)
 
 static struct {
     char *base;
@@ -50,12 +49,9 @@ static const char *expect(size_t chunks) {
     /* An extent may leave almost a chunk unused at its end. */
     size_t length = round_up(ram.top * UNIT + chunks * CHUNK_BYTES / 15 * 16 + CHUNK_BYTES, EXTENT);
     if (!chunks || length <= ram.length) return NULL;
-    /* It moves to an aligned address, so that its huge pages stay whole. If the move fails, the
-     * kernel may have unmapped that address already, so it is no longer ours to unmap. */
-    char *base = length <= MOST ? map_huge(length) : NULL;
-    if (!base || (ram.base && failed(sys(SYS_mremap, ram.base, ram.length, length,
-                                         MREMAP_MAYMOVE | MREMAP_FIXED, base))))
-        return NO_ROOM;
+    if (length > MOST) return NO_ROOM;
+    char *base = ram.base ? grow_huge(ram.base, ram.length, length) : map_huge(length);
+    if (!base) return NO_ROOM;
     ram.base = base;
     ram.length = length;
     return NULL;
@@ -160,12 +156,10 @@ const struct keeper ram_keeper = {
 void ram_release(const struct resources *resources) {
     if (ram.used || !ram.base) return;
     sys(SYS_madvise, ram.base, ram.length, MADV_DONTFORK);
-    if (!pass_finish(resources->threads, PATIENCE_NS)) unmap(ram.base, ram.length);
+    if (!pass_settle(resources)) unmap(ram.base, ram.length);
     /* CRIU needs the same threads after a phase as before. */
     else if (resources->traced) pass_now(PASS_UNMAP, ram.base, ram.length, resources->threads);
-    else
-        pass_start(PASS_UNMAP, ram.base, ram.length, resources->copier,
-                   (resources->threads + 3) / 4);
+    else pass_in_background(PASS_UNMAP, ram.base, ram.length, resources);
     ram.base = NULL;
     ram.length = ram.top = 0;
 }

@@ -1,7 +1,7 @@
 /* Moves an image from one keeper to another. Each has its own key, so the CPU digests every chunk
  * twice: to check it, and to name it anew. */
+#include "base/parallel.h"
 #include "direct/away.h"
-#include "direct/parallel.h"
 
 /* A thread's two buffers: the chunk as it is kept, and unpacked. */
 #define BUFFERS (2 * CHUNK_BYTES)

@@ -1,7 +1,7 @@
 #include "direct/ring.h"
 
 #include "base/codec.h"
-#include "direct/parallel.h"
+#include "base/parallel.h"
 #include "record/recorder.h"
 
 /* Eleven copiers fill a PCIe 5.0 link. On the way out more can help, as they also fault pages in.
@@ -90,8 +90,7 @@ static bool open_ring(struct work *work, struct moves moves, bool out, unsigned 
     ring.moves = moves;
     ring.out = out;
     ring.slots = smaller(copiers + SLOTS_FOR_GPU, moves.count);
-    if (!(ring.memory = map_huge(ring.slots * CHUNK_BYTES)))
-        return work_failed(work, "host memory ran out", RESULT_OUT_OF_MEMORY);
+    if (!(ring.memory = map_huge(ring.slots * CHUNK_BYTES))) return out_of_host_memory(work);
     in_parallel(ring.slots, (unsigned)smaller(copiers, ring.slots / 4), fault_slot, ring.memory);
     uint64_t visible;
     if (!pin(work, (struct range){ring.memory, ring.slots * CHUNK_BYTES}, &visible)) return false;
@@ -101,16 +100,16 @@ static bool open_ring(struct work *work, struct moves moves, bool out, unsigned 
     if (out &&
         !cuda_did(work, cuda.cuMemsetD32Async(cursors(work, 0), 0, LONGEST_RUN, work->stream)))
         return false;
-    workers_start(&direct_workers, (unsigned)smaller(copiers, moves.count), copy_all);
+    workers_start(&phase_workers, (unsigned)smaller(copiers, moves.count), copy_all);
     ring.record = (struct step_record){STEP_TRANSFER, now_ns(), .marks = work->marks,
-                                       .threads = direct_workers.count};
+                                       .threads = phase_workers.count};
     return true;
 }
 
 static bool close_ring(struct work *work, bool ok) {
     if (!ok) ring.stop = true;
     while (!ring.stop && copy_one()) continue;
-    workers_join(&direct_workers, UINT64_MAX);
+    workers_join(&phase_workers, UINT64_MAX);
     ok &= work_finish(work);
     if (ring.copy_failed)
         ok = keeper_did(work, ring.out ? "a chunk could not be written to the store"
@@ -224,7 +223,7 @@ static bool turn(struct work *work, struct moves moves, const struct mapper *map
     uint64_t began = now_ns();
     bool ok = open_ring(work, moves, !mapper, copiers);
     /* While this thread copies, it leaves the GPU waiting. That pays only if copiers are scarce. */
-    bool helps = direct_workers.count < 4;
+    bool helps = phase_workers.count < 4;
     while (ok && !ring.stop && ring.finished < moves.count) {
         size_t oldest = ring.finished, run = next_run();
         int result = RESULT_NOT_READY;

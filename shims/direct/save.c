@@ -1,8 +1,8 @@
 #include "direct/save.h"
 
+#include "base/parallel.h"
 #include "base/settings.h"
 #include "direct/holding.h"
-#include "direct/parallel.h"
 #include "direct/ring.h"
 #include "record/recorder.h"
 

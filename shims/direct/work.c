@@ -12,6 +12,10 @@ bool work_failed(struct work *work, const char *why, uint32_t result) {
     return false;
 }
 
+bool out_of_host_memory(struct work *work) {
+    return work_failed(work, "host memory ran out", RESULT_OUT_OF_MEMORY);
+}
+
 bool keeper_did(struct work *work, const char *why_not) {
     if (!why_not) return true;
     if (work->outcome->keeper_failed) work->outcome->why_not = why_not; /* its `end` knows best */
@@ -31,7 +35,7 @@ static bool list_moves(struct work *work) {
         if (is_held(region) && region->context == work->context) moves->room += chunks_in(region);
     }
     if (moves->room && !(moves->each = map_zeros(moves->room * sizeof *moves->each)))
-        return work_failed(work, "host memory ran out", RESULT_OUT_OF_MEMORY);
+        return out_of_host_memory(work);
     EACH_REGION(region) {
         if (!is_held(region) || region->context != work->context) continue;
         for (size_t i = 0; i < chunks_in(region); i++)

@@ -52,6 +52,7 @@ static inline bool is_held(const struct region *region) { return region->claim =
 
 /* These keep the first failure. */
 bool work_failed(struct work *work, const char *why, uint32_t result);
+bool out_of_host_memory(struct work *work);
 bool keeper_did(struct work *work, const char *why_not);
 bool cuda_did(struct work *work, int result);
 

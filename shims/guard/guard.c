@@ -139,9 +139,7 @@ static bool take_order(const char *item) {
 
 /* "UUID:FIRST:SECOND,", which checkpoint/driver/guard_status.py reads. */
 static void put_row(struct text *out, const uint8_t *uuid, uint64_t first, uint64_t second) {
-    static const char digits[] = "0123456789abcdef";
-    for (unsigned i = 0; i < UUID_SIZE; i++)
-        put_bytes(out, (char[]){digits[uuid[i] >> 4], digits[uuid[i] & 15]}, 2);
+    put_hex(out, uuid, UUID_SIZE);
     put(out, ":");
     put_number(out, first);
     put(out, ":");

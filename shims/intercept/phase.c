@@ -1,5 +1,6 @@
 #include "intercept/phase.h"
 
+#include "base/parallel.h"
 #include "base/settings.h"
 #include "direct/path.h"
 #include "guard/guard.h"
@@ -72,5 +73,6 @@ void phase_put_status(struct text *out) { EACH_PARTICIPANT(put_status) p->put_st
 void phase_forget(void) {
     in_phase = false;
     phase.entered = 0;
+    phase_workers.count = 0;
     EACH_PARTICIPANT(forget) p->forget();
 }

@@ -8,8 +8,6 @@
 #include "staging/sparse.h"
 #include "staging/spill.h"
 
-#define PATIENCE_NS (2 * SECOND)
-
 static struct {
     _Atomic(char *) live_base; /* the buffer that the driver holds */
     atomic_size_t live_length;
@@ -37,12 +35,8 @@ void staging_surrender(void) {
     buffers.live_can_be_kept = false;
 }
 
-bool staging_settle(const struct resources *resources) {
-    return pass_finish(resources->threads, PATIENCE_NS);
-}
-
 void staging_drop_kept(const struct resources *resources) {
-    if (!buffers.kept.base || !staging_settle(resources)) return;
+    if (!buffers.kept.base || !pass_settle(resources)) return;
     pass_now(PASS_UNMAP, buffers.kept.base, buffers.kept.length, resources->threads);
     buffers.kept = (struct range){0};
 }
@@ -52,14 +46,8 @@ static char *reuse_kept(size_t length) {
     char *base = buffers.kept.base;
     if (!base || sys(SYS_madvise, base, buffers.kept.length, MADV_DOFORK)) return NULL;
     if (length < buffers.kept.length) sys(SYS_munmap, base + length, buffers.kept.length - length);
-    if (length > buffers.kept.length) {
-        /* Moved to an aligned address, so that its huge pages stay whole. If the move fails, the
-         * kernel may have unmapped that address already, so it is no longer ours to unmap. */
-        if (!(base = map_huge(length)) ||
-            failed(sys(SYS_mremap, buffers.kept.base, buffers.kept.length, length,
-                       MREMAP_MAYMOVE | MREMAP_FIXED, base)))
-            return NULL;
-    }
+    if (length > buffers.kept.length && !(base = grow_huge(base, buffers.kept.length, length)))
+        return NULL;
     buffers.kept = (struct range){0};
     return base;
 }
@@ -98,7 +86,7 @@ static const char *map_spilling(size_t length, const struct resources *resources
 struct mapped staging_map(size_t length, const struct resources *resources) {
     size_t pages = whole_pages(length);
     struct mapped mapped = {0};
-    if (!staging_settle(resources)) return (struct mapped){.why_not = FROZEN};
+    if (!pass_settle(resources)) return (struct mapped){.why_not = FROZEN};
     if (settings.skip_zeros || must_spill(pages)) staging_drop_kept(resources);
     if (must_spill(pages)) mapped.why_not_spill = map_spilling(pages, resources, &mapped.base);
     if (!mapped.base) {
@@ -120,28 +108,24 @@ struct mapped staging_map(size_t length, const struct resources *resources) {
     return mapped;
 }
 
-static unsigned background_threads(const struct resources *resources) {
-    return (resources->threads + 3) / 4;
-}
-
 const char *staging_prepare(size_t length, const struct resources *resources) {
     size_t pages = whole_pages(length);
     bool reused;
     if (buffers.live_base) return "it is checkpointed";
     if (resources->traced) return "it is under ptrace, and CRIU would save the spare buffer";
     if (settings.skip_zeros || must_spill(pages)) return "it is set to save memory instead";
-    if (!staging_settle(resources)) return FROZEN;
+    if (!pass_settle(resources)) return FROZEN;
     if (pages < length || !fits(pages)) return NO_ROOM;
     char *base = kept_or_new(pages, resources, &reused);
     if (!base) return NO_MAP;
     buffers.kept = (struct range){base, pages};
     sys(SYS_madvise, base, pages, MADV_DONTFORK);
-    pass_start(PASS_SPARE, base, pages, resources->copier, background_threads(resources));
+    pass_in_background(PASS_SPARE, base, pages, resources);
     return NULL;
 }
 
 bool staging_retire(const struct resources *resources) {
-    if (buffers.retired.base || !staging_settle(resources)) return false;
+    if (buffers.retired.base || !pass_settle(resources)) return false;
     backings_forget();
     buffers.retired =
         (struct range){atomic_exchange(&buffers.live_base, NULL), whole_pages(buffers.live_length)};
@@ -166,8 +150,7 @@ void staging_end_phase(const struct resources *resources) {
     bool keep = settings.keep && buffers.live_can_be_kept && !buffers.kept.base &&
                 !sys(SYS_mprotect, range.base, range.length, PROT_READ | PROT_WRITE);
     if (keep) buffers.kept = range;
-    pass_start(keep ? PASS_CLEAR : PASS_UNMAP, range.base, range.length, resources->copier,
-               background_threads(resources));
+    pass_in_background(keep ? PASS_CLEAR : PASS_UNMAP, range.base, range.length, resources);
 }
 
 void staging_note_unmap(const char *base, size_t length) {

@@ -34,8 +34,6 @@ void staging_end_phase(const struct resources *resources);
 /* Starts faulting in a buffer for the next checkpoint. Returns NULL, or why it did not. */
 const char *staging_prepare(size_t length, const struct resources *resources);
 
-/* Finish background work. False if its threads are frozen. */
-bool staging_settle(const struct resources *resources);
 void staging_drop_kept(const struct resources *resources);
 
 /* Any thread: libcuda is unmapping this range by itself. */

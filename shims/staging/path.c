@@ -52,7 +52,7 @@ static void end_copying(void) {
 
 static void before(struct step *step) {
     /* CRIU locks first and freezes next: it must not find our background threads. */
-    if (step->action == ACTION_LOCK) staging_settle(&step->resources);
+    if (step->action == ACTION_LOCK) pass_settle(&step->resources);
     if (step->action != ACTION_CHECKPOINT && step->action != ACTION_RESTORE) return;
     path.step = step;
     path.may_map = step->action == ACTION_CHECKPOINT;

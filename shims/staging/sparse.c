@@ -1,5 +1,6 @@
 #include "staging/sparse.h"
 
+#include "base/machine.h"
 #include "base/pass.h"
 
 static struct {
@@ -46,12 +47,9 @@ static void after_writes(const struct resources *resources) {
 }
 
 static void before_reads(const struct resources *resources) {
-    char setting[8];
     if (!sparse.buffer.length || sparse.being_read) return;
     sparse.being_read = true;
-    /* Without the shared huge page of zeros, reading a hole would take real memory. */
-    read_file("/sys/kernel/mm/transparent_hugepage/use_zero_page", setting, sizeof setting);
-    if (*setting == '1') sys(SYS_madvise, sparse.buffer.base, sparse.buffer.length, MADV_HUGEPAGE);
+    share_huge_zeros(sparse.buffer.base, sparse.buffer.length);
     pass_between(PASS_READ, 0, sparse.buffer.length, resources);
 }
 

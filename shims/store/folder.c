@@ -30,13 +30,6 @@ bool is_sealed(const char *magic, uint32_t crc, const void *tail, size_t length)
     return !memcmp((const char *)tail + length - sizeof right, &right, sizeof right);
 }
 
-void put_hex(struct text *text, const void *bytes, size_t count) {
-    for (const unsigned char *at = bytes; count--; at++) {
-        put_bytes(text, &"0123456789abcdef"[*at >> 4], 1);
-        put_bytes(text, &"0123456789abcdef"[*at & 15], 1);
-    }
-}
-
 static long fill_randomly(void *bytes, size_t count) {
     long got = sys(SYS_getrandom, bytes, count);
     return got == (long)count ? 0 : got < 0 ? got : -EIO;
@@ -124,10 +117,9 @@ static bool make_part(const char *name) {
 }
 
 static bool take_lock(void) {
-    const struct timespec nap = {0, 10 * MILLISECOND};
     long error = folder.lock =
         sys(SYS_openat, folder.fd, "lock", O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
-    for (uint64_t began = now_ns(); folder.lock >= 0; sys(SYS_nanosleep, &nap)) {
+    for (uint64_t began = now_ns(); folder.lock >= 0; nap(10 * MILLISECOND)) {
         error = sys(SYS_flock, folder.lock, LOCK_SH | LOCK_NB);
         if (error != -EWOULDBLOCK || now_ns() - began > LOCK_PATIENCE_NS) break;
     }

@@ -29,7 +29,5 @@ struct seal seal_of(const char *magic);
 /* Whether `tail`, which ends in a seal, rightly ends a file whose earlier bytes have this `crc`. */
 bool is_sealed(const char *magic, uint32_t crc, const void *tail, size_t length);
 
-void put_hex(struct text *text, const void *bytes, size_t count);
-
 /* Appends 16 random hexadecimal digits. Returns 0 or -errno. */
 long put_random(struct text *text);

@@ -2,8 +2,9 @@
 
 #include <errno.h>
 
+#include "base/machine.h"
+#include "base/parallel.h"
 #include "base/pass.h"
-#include "base/workers.h"
 #include "staging/buffer.h"
 #include "store/chunks.h"
 #include "store/image.h"
@@ -12,7 +13,6 @@
 /* These threads mostly wait for the disk. */
 enum { MIN_THREADS = 8 };
 
-static struct workers workers;
 static struct {
     bool away;
     char *base;
@@ -21,22 +21,18 @@ static struct {
     struct key_table *table;
     atomic_long maps_left;
     void (*job)(struct entry *entry, char *bytes);
-    atomic_size_t next;
 } staged;
 
-static void work(unsigned index) {
-    (void)index;
-    for (size_t i; !in_trouble() && (i = staged.next++) < staged.count;)
-        staged.job(&staged.entries[i], staged.base + i * CHUNK_BYTES);
+static bool visit(void *unused, size_t index, unsigned thread) {
+    (void)unused, (void)thread;
+    if (in_trouble()) return false;
+    staged.job(&staged.entries[index], staged.base + index * CHUNK_BYTES);
+    return true;
 }
 
 static void for_each_chunk(void (*job)(struct entry *, char *), const struct resources *resources) {
     staged.job = job;
-    staged.next = 0;
-    size_t threads = smaller(larger(resources->threads, MIN_THREADS), staged.count);
-    workers_start(&workers, (unsigned)threads - 1, work);
-    work(0);
-    workers_join(&workers, UINT64_MAX);
+    in_parallel(staged.count, (unsigned)larger(resources->threads, MIN_THREADS), visit, NULL);
 }
 
 static long empty_buffer(void) {
@@ -102,22 +98,19 @@ static long maps_to_spare(void) {
 
 bool staged_recall(const struct resources *resources) {
     struct key key;
-    char setting[8];
     size_t length = staged_away();
     if (!length) return true;
     if (!image_begin(false, &key, resources)) return false;
     long emptied = empty_buffer();
     if (failed(emptied)) trouble("cannot map the staging buffer", "", emptied);
-    /* Without the shared huge page of zeros, reading a hole would take real memory. */
-    read_file("/sys/kernel/mm/transparent_hugepage/use_zero_page", setting, sizeof setting);
-    if (*setting == '1') sys(SYS_madvise, staged.base, length, MADV_HUGEPAGE);
+    share_huge_zeros(staged.base, length);
     staged.maps_left = maps_to_spare();
     for_each_chunk(place_chunk, resources);
     if (!image_end(true)) {
         empty_buffer();
         return false;
     }
-    if (staging_settle(resources)) pass_now(PASS_READ, staged.base, length, resources->threads);
+    if (pass_settle(resources)) pass_now(PASS_READ, staged.base, length, resources->threads);
     drop_entries();
     return true;
 }
@@ -130,5 +123,4 @@ size_t staged_away(void) {
 void staged_forget(void) {
     staged.entries = NULL;
     staged.away = false;
-    workers.count = 0;
 }

@@ -1,9 +1,9 @@
-/* The direct path's raw threads. They are gone again before a phase is answered. */
+/* Raw threads that the service thread starts for one piece of work, and joins before the next. */
 #pragma once
 #include "base/sys.h"
 #include "base/workers.h"
 
-extern struct workers direct_workers;
+extern struct workers phase_workers;
 
 /* Calls `visit` for each index below `count`, on up to `threads` threads, of which this is one.
  * `thread` is below `threads`. It stops early, and returns false, once a visit returns false. */

@@ -1,6 +1,6 @@
-#include "direct/parallel.h"
+#include "base/parallel.h"
 
-struct workers direct_workers;
+struct workers phase_workers;
 
 static struct {
     bool (*visit)(void *what, size_t index, unsigned thread);
@@ -24,8 +24,8 @@ bool in_parallel(size_t count, unsigned threads,
     loop.count = count;
     loop.next = 0;
     loop.failed = false;
-    workers_start(&direct_workers, (unsigned)larger(smaller(threads, count), 1) - 1, work);
+    workers_start(&phase_workers, (unsigned)larger(smaller(threads, count), 1) - 1, work);
     work_as(0);
-    workers_join(&direct_workers, UINT64_MAX);
+    workers_join(&phase_workers, UINT64_MAX);
     return !loop.failed;
 }
