@@ -28,6 +28,7 @@ class Record(NamedTuple):
     gpus: list[str]  # their UUIDs
     ready: bool = False
     size: int | None = None
+    pins: list[str] | None = None  # of its images, when it was last in the store
 
     @property
     def is_alive(self) -> bool:

@@ -22,12 +22,14 @@ from ckptscope.serving.config import KEY_VARIABLE, PORT, Model
 from ckptscope.serving.machine import gpus, process, snapshots
 from ckptscope.serving.machine.records import Record, Records, boot
 from ckptscope.serving.scheduling.state import Move, Outcome, Tier
+from ckptscope.text import printable
 
 _POLL_S = 0.05
 _GRACE_S = 10.0
 _PROBE_S = 5.0
 _TIERS = {"running": Tier.RUNNING, "parked": Tier.PARKED, "checkpointed": Tier.HOST}
 _PASSING = ("no_room", "busy", "timeout")  # codes of failures that are worth another try
+_NOT_INHERITED = (KEY_VARIABLE, "CKPTSCOPE_STORE")  # the second would send every swap to disk
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|\bOOM\b|free memory|failed to alloc", re.I)
 
 
@@ -88,7 +90,7 @@ class Server:
                     job.suspend()
                 outcome = self._measure(job)
         except NotCuda:
-            outcome = Outcome(Tier.RUNNING, size=0, uses_cuda=False)
+            outcome = Outcome(Tier.RUNNING, size=0)
         except Error:
             return self.stop()
         self._tier = outcome.tier
@@ -101,10 +103,10 @@ class Server:
                 process.end(record, _GRACE_S if self._tier == Tier.RUNNING else 0)
             if self._child:
                 self._child.poll()
+            if self._store and self._tier < Tier.PARKED:
+                snapshots.sweep(self._store, record.pins or ())
             self._records.remove(record)
             process.release_port(record.port)
-            if self._store and self._tier < Tier.PARKED:
-                snapshots.sweep(self._store)
         self.record, self._child, self._tier = None, None, Tier.STOPPED
         return Outcome(Tier.STOPPED)
 
@@ -151,7 +153,7 @@ class Server:
 
     def _environment(self, port: int, uuids: Sequence[str]) -> dict[str, str]:
         model = self.model
-        env = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+        env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         if uuids or not model.gpu_count:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
         env["PORT"] = str(port)
@@ -180,6 +182,10 @@ class Server:
             if not (saved and self._start_from(saved, port, uuids, note)):
                 env = self._environment(port, uuids)
                 words = [word.replace(PORT, str(port)) for word in model.cmd]
+                if not os.path.isdir(model.cwd):
+                    raise Error(
+                        f"Its `cwd`, {printable(model.cwd)}, is not a folder. Correct that."
+                    )
                 preload.check_program(words, env.get("PATH"), model.cwd)
                 self._child = process.spawn(words, env, model.cwd, self.log, note)
         finally:
@@ -191,7 +197,7 @@ class Server:
         try:
             outcome = self._measure(self._job())
         except NotCuda:
-            outcome = Outcome(Tier.RUNNING, size=0, uses_cuda=False)
+            outcome = Outcome(Tier.RUNNING, size=0)
         if outcome.size is None and uuids:
             # Its context's size will be unknown too, so that must not stay behind.
             after = {gpu.uuid: gpu.free_bytes or 0 for gpu in nvml.gpus()}
@@ -262,7 +268,11 @@ class Server:
             raise Error(f"It is {' and '.join(sorted(states))}.", code="wrong_state")
         shims = [shim for pid in job.pids if (shim := control.ask_shim(pid))]
         stores = (store.parse(shim.fields) for shim in shims)
-        if tier == Tier.HOST and any(found and found.image for found in stores):
+        pins = [found.image for found in stores if found and found.image]
+        if tier == Tier.HOST and pins:
+            assert self.record
+            with suppress(Error, OSError):  # only a later gateway needs them written down
+                self._note(self.record._replace(pins=pins))
             return Outcome(Tier.STORE)
         held = self._size(job) if tier >= Tier.PARKED else None
         host = sum(s.direct.host_bytes + (s.staging_bytes or s.kept_bytes) for s in shims)
@@ -283,7 +293,7 @@ class Server:
         except NotCuda:
             if self._tier < Tier.RUNNING:
                 raise
-            return self.stop()
+            return self.stop()  # known only now, since some first use CUDA for a request
         size = None
         if self._tier == Tier.RUNNING:
             size, self._suspended = self._size(job), {*job.pids}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,7 +46,11 @@ class Saved:
         }
 
 
-def sweep(folder: str) -> None:
-    """Free what the store has of images that were since restored, or whose servers have ended."""
+def sweep(folder: str, pins: Collection[str] = ()) -> None:
+    """Free what nothing needs, having removed those pins of a server that has ended.
+
+    The pins of other processes that have exited stay, since CRIU may have dumped them.
+    """
     with suppress(Error, OSError):
-        Store(folder).remove(exited=True, wait=0)
+        store = Store(folder)
+        store.remove(*(pin.name for pin in store.pins() if pin.name in pins), wait=0)

@@ -232,7 +232,7 @@ class Planner:
     def _below(self, tenant: Tenant) -> Tier:
         """The next tier down. Parking comes first even on the way to host RAM, since it frees
         nearly all the room at once, and the rest overlaps the next model's way in."""
-        if tenant.model.swap == "restart" or not tenant.uses_cuda or tenant.stumbles > 2:
+        if tenant.model.swap == "restart" or tenant.stumbles > 2:
             return Tier.STOPPED
         return Tier.PARKED if tenant.tier == Tier.RUNNING and tenant.model.can_park else Tier.HOST
 

@@ -214,7 +214,7 @@ class Scheduler:
             self.epochs[gpu] += 1
 
     def _settle(self, tenant: Tenant, outcome: Outcome) -> None:
-        tenant.tier, tenant.uses_cuda = outcome.tier, outcome.uses_cuda
+        tenant.tier = outcome.tier
         if outcome.size is not None and not (outcome.estimated and tenant.size):
             tenant.size = max(tenant.size or 0, outcome.size)
             if tenant.size and not outcome.estimated:

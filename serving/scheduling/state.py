@@ -45,7 +45,6 @@ class Outcome(NamedTuple):
     host: int | None = None  # its image or kept copy, now
     error: str | None = None
     no_room: bool = False
-    uses_cuda: bool = True
     estimated: bool = False  # `size` is the fall in free memory, so anything beside it blurs it
 
 
@@ -79,7 +78,6 @@ class Tenant:
     tier: Tier = Tier.STOPPED
     move: Move | None = None
     gpus: tuple[int, ...] = ()  # fixed for the life of its process
-    uses_cuda: bool = True
     claim: int = 0  # on each of its GPUs, while it is on its way in
     context: int = 0
     host: int = 0

@@ -1,9 +1,11 @@
 """A model server for the gateway's tests. Usage: model_server.py PORT [MIB]
 
 With MIB it holds that much on the stand-in GPU, and checks it for every token, so that an answer
-blocks while the server is suspended and changes if its data does.
+blocks while the server is suspended and changes if its data does. With LOAD=late in the
+environment, it first uses CUDA for its first token.
 """
 
+import functools
 import io
 import json
 import os
@@ -14,18 +16,22 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-port, cuda = int(sys.argv[1]), None
-if len(sys.argv) > 2:
-    sys.argv[1], sys.stdin = sys.argv[2], io.StringIO()
-    cuda = runpy.run_path(Path(__file__).resolve().with_name("target.py"))
+port, mib = int(sys.argv[1]), sys.argv[2:]
 seen = {"hangups": 0, "sent": 0, "healthy": True}
 one_at_a_time = threading.Lock()
 
 
+@functools.cache
+def load():
+    sys.argv[1:], sys.stdin = mib, io.StringIO()
+    return runpy.run_path(Path(__file__).resolve().with_name("target.py"))
+
+
 def token():
-    if not cuda:
+    if not mib:
         return "ok "
     with one_at_a_time:
+        cuda = load()
         cuda["call"]("cuCtxSetCurrent", cuda["context"])
         return "damaged " if cuda["check"]() else "ok "
 
@@ -84,5 +90,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+if mib and os.getenv("LOAD") != "late":
+    load()
 ThreadingHTTPServer.request_queue_size = 1024
 ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()

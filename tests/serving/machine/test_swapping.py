@@ -64,6 +64,51 @@ def test_an_idle_model_leaves_the_gpu_and_a_full_host_sends_it_to_the_store(worl
     assert gateway.popen.wait(60) == 0 and not Store(disk).pins()
 
 
+def test_the_gateway_frees_its_own_dead_servers_images_and_nobody_elses(world, serve, disk):
+    dumped = world.start("run", "--direct")  # as `criu dump` leaves it: stored, and then killed
+    world.ckptscope("suspend", "--pid", dumped.pid, "--store", disk)
+    dumped.popen.kill()
+    dumped.popen.wait()
+    foreign = Store(disk).pins()
+    assert [pin.state for pin in foreign] == ["exited"]
+
+    room_for(world, 2)
+    gateway = serve({name: cuda(ttl=0.1) for name in "ab"}, host_ram="1MiB", store=str(disk))
+    for name in "ab":
+        gateway.chat(name)
+    wait_for(lambda: gateway.settled() == {"a": "store", "b": "store"})
+    orphan = gateway.row("a")["pid"]
+    gateway.popen.kill()
+    gateway.popen.wait()
+    os.kill(orphan, 9)
+    wait_for(lambda: is_gone(orphan))
+    gateway.start()
+    assert len(Store(disk).pins()) == 2
+    gateway.popen.terminate()
+    assert gateway.popen.wait(60) == 0
+    assert Store(disk).pins() == foreign and not Store(disk).verify()
+
+
+def test_a_store_in_the_environment_does_not_take_over_the_tiers(world, serve, disk):
+    room_for(world, 1)
+    gateway = serve({"a": cuda(ttl=0.1)}, env={"CKPTSCOPE_STORE": str(disk)})
+    gateway.chat("a")
+    wait_for(lambda: gateway.row("a")["state"] in ("host", "store"))
+    assert gateway.settled() == {"a": "host"} and not os.listdir(disk)
+
+
+def test_a_server_that_first_uses_cuda_for_a_request_is_swapped_too(world, serve):
+    room_for(world, 1)
+    world.set("used", f"{1 << 23} {MIB}")  # NVML has other pids, so it cannot tell us of that
+    lazy = cuda(memory=f"{MODEL_MIB + 5}MiB", env={"LOAD": "late"})
+    gateway = serve({"a": lazy, "b": lazy})
+    gateway.chat("a")
+    pid = gateway.row("a")["pid"]
+    for name in "ba":
+        gateway.chat(name)
+    assert gateway.settled() == {"a": "running", "b": "parked"} and gateway.row("a")["pid"] == pid
+
+
 @pytest.mark.parametrize(("faults", "tier"), [("", "parked"), ("host-pids", "host")])
 def test_sizes_are_found_where_nvml_has_other_pids(world, serve, faults, tier):
     room_for(world, 1)
