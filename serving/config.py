@@ -134,6 +134,8 @@ def _expand(node: yaml.Node, text: str) -> str:
             raise _Mistake(node, f"{match[0]} is not set. Set it, or write ${match[0]} to keep it.")
         return os.environ[match[1]]
 
+    if re.fullmatch(r"\S*\$PORT\b\S*", text):  # with spaces, it may be a script for `sh -c`
+        raise _Mistake(node, f"no shell reads this, so $PORT would stay as it is. Write {PORT}.")
     return re.sub(r"\$?\$\{(\w+)\}", value, text)
 
 

@@ -70,7 +70,7 @@ class Gateway:
         self.app.router.add_get("/metrics", self._metrics)
         self.app.router.add_get("/v1/models", self._models)
         self.app.router.add_get("/v1/models/{name:.+}", self._models)
-        self.app.router.add_route("*", "/{rest:.*}", self._pass_on)
+        self.app.router.add_route("*", r"/{rest:[\s\S]*}", self._pass_on)
 
     @web.middleware
     async def _guard(

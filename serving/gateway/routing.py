@@ -4,7 +4,7 @@ import email.parser
 import json
 import re
 from collections.abc import Mapping
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_plus
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -55,6 +55,12 @@ def _form_field(content_type: str, body: bytes) -> str | None:
     return None
 
 
+def _encoded_field(body: bytes) -> str | None:
+    """The field `model` of a URL-encoded form."""
+    found = re.search(rb"(?:^|&)model=([^&]{1,%d})" % _FIELD_BYTES, body)
+    return unquote_plus(found[1].decode(errors="replace")) if found else None
+
+
 class Router:
     """Finds models by their names and aliases. With `keyed`, our API key goes no further."""
 
@@ -97,6 +103,8 @@ class Router:
             try:
                 fields = json.loads(body)
             except (ValueError, RecursionError) as error:
+                if request.content_type == "application/x-www-form-urlencoded":
+                    name = _encoded_field(body) or name
                 if not name:
                     raise Rejected("bad_request", f"The body is not JSON: {error}.") from None
             name = fields.get("model", name) if isinstance(fields, dict) else name

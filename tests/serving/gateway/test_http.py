@@ -32,6 +32,7 @@ def gateway(standin_libraries, tmp_path_factory):
         "org/b": model(served_as="inner"),
         "broken": {"cmd": "sh -c 'echo no weights on $PORT; exit 3'"},
         "missing": {"cmd": "no-such-program ${PORT}"},
+        "lost": model(cwd="/no/such/folder"),
         "mute": {"cmd": "sh -c 'sleep 100 # $PORT'", "start_timeout": 0.3},
         "brief": model(ttl=0.1),
     }
@@ -62,6 +63,7 @@ def test_the_prefix_passes_anything_on_as_it_is(gateway):
     seen = gateway.ask("/upstream/org/b/x%2Fy/?q=a%20b&r", b"\xff\0", method="PUT", X_Mine="1")
     assert (seen["method"], seen["path"], seen["body"]) == ("PUT", "/x%2Fy/?q=a%20b&r", "\xff\0")
     assert seen["headers"]["X-Mine"] == "1" and "secret" not in json.dumps(seen)
+    assert gateway.ask("/upstream/a/two%0Alines")["path"] == "/two%0Alines"
     env = gateway.ask("/upstream/a")["env"]
     assert env["WHERE"] == f"at {gateway.row('a')['port']}" and env["CKPTSCOPE_DIRECT"] == "1"
 
@@ -70,6 +72,9 @@ def test_forms_queries_and_compressed_bodies_name_their_model(gateway):
     form = b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\na\r\n--x--\r\n'
     seen = gateway.ask("/v1/audio/x", form, Content_Type="multipart/form-data; boundary=x")
     assert seen["body"] == form.decode()
+    encoded = "application/x-www-form-urlencoded"  # which curl also says of JSON
+    for body in (b"x=1&model=org%2Fb", b'{"model": "a", "x": "&model=nobody&"}'):
+        assert gateway.ask("/x", body, Content_Type=encoded)["body"] == body.decode()
     assert gateway.ask("/props?model=a")["path"] == "/props?model=a"
     packed = gzip.compress(b'{"model": "a"}')
     assert (
@@ -92,6 +97,7 @@ def test_forms_queries_and_compressed_bodies_name_their_model(gateway):
         (CHAT, [bytes(MIB), b"in chunks"], 413, "max_body"),
         (CHAT, {"model": "broken"}, 503, "status 3. Its log"),
         (CHAT, {"model": "missing"}, 503, "no-such-program: it was not found"),
+        (CHAT, {"model": "lost"}, 503, "Its `cwd`, /no/such/folder, is not a folder"),
         (CHAT, {"model": "mute"}, 503, "/health did not give 200 within 0.3 s"),
     ],
     ids=lambda value: str(value)[:20],
