@@ -302,7 +302,7 @@ class Server:
                 self.steps |= job.suspend(keep_context=True).steps
                 return self._measure(job)._replace(size=size)
             except Error as error:
-                if error.code in _PASSING:
+                if error.code in _PASSING or self.death():
                     raise
                 self._parks = False
                 self._notice(f"{self.model.name} goes to host RAM without parking. {error}")
