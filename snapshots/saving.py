@@ -19,7 +19,7 @@ from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.transition.member import Member as Held
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import Error
-from ckptscope.snapshots import checksums, machine, pins, record, tree, upkeep
+from ckptscope.snapshots import checksums, machine, old_shims, pins, record, tree, upkeep
 from ckptscope.snapshots.criu import images, program
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.snapshots.errors import CriuFailed
@@ -156,6 +156,7 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
         if {*service.members([root], tree=True)} != {*pids}:
             raise Refused(f"A process below {root} began to use CUDA meanwhile. Try again.")
         needed = _needed_files(draft, shared)
+        old_shims.carry(needed, draft)
         if not wishes.stop:
             with watching("Resuming", lambda: tree.bytes_moved(pids, "rchar"), progress):
                 transition.undo()

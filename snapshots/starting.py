@@ -16,7 +16,7 @@ from ckptscope.checkpoint.errors import Busy
 from ckptscope.checkpoint.host import folders, nvml, procfs
 from ckptscope.checkpoint.job import Job
 from ckptscope.errors import Error, UsageError
-from ckptscope.snapshots import checksums, formats, machine, ports, record, tree, upkeep
+from ckptscope.snapshots import checksums, formats, machine, old_shims, ports, record, tree, upkeep
 from ckptscope.snapshots.criu import images, program
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.snapshots.errors import CriuFailed, Damaged, Mismatch
@@ -61,9 +61,9 @@ def _check_stored(
     return chunks
 
 
-def _check_needs(found: Record, progress: Progress) -> None:
+def _check_needs(needs: Sequence[record.File], progress: Progress) -> None:
     step = "Checking the program's files"
-    changes = [*checksums.changes(Path("/"), found.needs, step, progress, trust_times=True)]
+    changes = [*checksums.changes(Path("/"), needs, step, progress, trust_times=True)]
     if changes:
         more = f" So have {len(changes) - 1} more of its files." if changes[1:] else ""
         raise Mismatch(
@@ -138,6 +138,7 @@ class _Plan(NamedTuple):
     view: Path  # a folder with links to the snapshot's images, but for `files`
     files: Image
     ports: dict[int, int]
+    paths: dict[str, str]  # of the files that take the place of others
     provided: dict[str, int]
 
 
@@ -155,7 +156,7 @@ def _restored(plan: _Plan, new_pids: bool) -> Iterator[dict[int, int]]:
     restore = program.Restore(plan.criu, plan.view, plan.view.parent, plan.provided, new_pids)
     with Guardian(program.abandon, restore.pid, restore.started):
         try:
-            files = images.for_replica(plan.files, plan.ports, restore.pid_namespace)
+            files = images.for_replica(plan.files, plan.ports, plan.paths, restore.pid_namespace)
             plan.files.write(files, plan.view / images.FILES)
             restore.finish()
             below = procfs.descendants(restore.pid)
@@ -201,7 +202,8 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         stack.enter_context(_reading_ahead(folder, chunks if is_prefetched else ()))
         stack.enter_context(nvml.kept_open())
         moves = machine.check(found.machine, wishes.device_map)
-        _check_needs(found, progress)
+        shims = old_shims.stand_ins(place, found)
+        _check_needs([need for need in found.needs if need.path not in shims], progress)
         files = Image(place / images.FILES)
         chosen = ports.choose(files, wishes.ports)
         ports.check_socket_names(files)
@@ -210,7 +212,7 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ckptscope-")))
         view, provided = _lay_out(work, place, found), _provide(stack, place, found, log)
         with watching("Restoring the processes", lambda: 0, progress):
-            here = _restore(stack, _Plan(criu, view, files, chosen, provided))
+            here = _restore(stack, _Plan(criu, view, files, chosen, shims, provided))
         if not place.exists() or not os.path.samestat(place.stat(), os.fstat(opened)):
             raise Busy("It was replaced or removed while CRIU read it. Try again.")
         if not {found.pid, *(member.pid for member in found.members)} <= here.keys():

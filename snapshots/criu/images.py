@@ -196,14 +196,19 @@ def socket_names(files: Image) -> set[str]:
     return {n.replace("\0", "@") if n[0] == "\0" else n.rstrip("\0") for n in names if n}
 
 
-def for_replica(files: Image, ports: Mapping[int, int], pid_namespace: int) -> Iterator[Message]:
-    """Yield the files with these ports, and libcuda's socket with the name that it has there."""
+def for_replica(
+    files: Image, ports: Mapping[int, int], paths: Mapping[str, str], pid_namespace: int
+) -> Iterator[Message]:
+    """Yield the files with new ports and paths for old, and libcuda's socket with its new name."""
     for file in files.messages:
-        inet, unix = file.inner(_AS_INET), file.inner(_AS_UNIX)
+        inet, unix, regular = map(file.inner, (_AS_INET, _AS_UNIX, _AS_REGULAR))
         name, is_drivers = _DRIVERS_SOCKET.subn(b"%d" % pid_namespace, unix.data(_UNIX_NAME))
         if _is_bound(inet) and (port := ports.get(inet.number(_INET_PORT))):
             yield file.changed({_AS_INET: inet.changed({_INET_PORT: port})})
         elif is_drivers:
             yield file.changed({_AS_UNIX: unix.changed({_UNIX_NAME: name})})
+        elif path := paths.get(_path(regular)):
+            moved = regular.changed({_REG_NAME: os.fsencode(path), _REG_MODE: None})
+            yield file.changed({_AS_REGULAR: moved})
         else:
             yield file

@@ -15,6 +15,7 @@ import pytest
 
 import ckptscope
 from ckptscope import Store
+from ckptscope.checkpoint.accelerator import preload
 from ckptscope.checkpoint.driver.service import service_thread
 from ckptscope.checkpoint.host import procfs
 from ckptscope.snapshots import record
@@ -143,6 +144,31 @@ def test_a_replica_can_be_saved_in_its_turn(snapshot, saved):
     snapshot("save", "a", "-p", pid, "--replace", "--stop")
     snapshot.start("a")
     assert get(saved.port) == saved.answer
+
+
+@needs_criu
+@pytest.mark.parametrize("how", ["flipped", "missing"])
+def test_a_snapshot_outlasts_its_shim_but_no_other_library(world, snapshot, disk, how):
+    shim = preload.copy_library(disk / "installed")
+    kernel = Path(shutil.copy(world.env["LD_PRELOAD"], disk))
+    env = {"LD_PRELOAD": f"{shim}:{kernel}", "CKPTSCOPE_DIRECT": "1"}
+    server = Server(world, shim=False, env=env)
+    snapshot("save", "a", "-p", server.pid, "--stop")
+    server.popen.wait(30)
+    world.env["XDG_STATE_HOME"] = str(disk / "state")
+    with harmed(kernel, how):
+        assert snapshot.start("a", status=1)["code"] == "mismatch"
+    shutil.copymode(world.env["LD_PRELOAD"], kernel)
+    with harmed(shim, how):
+        pid = snapshot.start("a")["pid"]
+        assert get(server.port) == server.answer
+        world.ckptscope("suspend", "-p", pid)
+        assert ckptscope.Process(pid).status().direct.away_bytes >= 8 << 20
+        if pid == server.pid:  # or else it is in a namespace, and cannot be saved from here
+            snapshot("save", "a", "-p", pid, "--replace", "--stop")
+            shutil.rmtree(disk / "state")
+            snapshot.start("a")
+            assert get(server.port) == server.answer
 
 
 @pytest.mark.skipif(os.geteuid(), reason="needs root")
