@@ -1,7 +1,7 @@
 """See, drive and speed up NVIDIA's CUDA checkpoint and restore.
 
-The names in `__all__` are the Python API. Everything in the subpackages is internal, but for
-`serving.cluster.job.ClusterJob`, which needs Ray.
+The names in `__all__` are the Python API, with those of `ckptscope.cluster`, which needs Ray.
+Every other module is internal.
 """
 
 __all__ = [

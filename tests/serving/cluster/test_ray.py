@@ -17,7 +17,7 @@ from support.standin import wait_for
 
 DRIVER = """
 import json, sys, ray, ckptscope
-from ckptscope.serving.cluster.job import ClusterJob
+from ckptscope.cluster import ClusterJob
 ray.init(sys.argv[1], logging_level="error", log_to_driver=False)
 job = ClusterJob(json.loads(sys.argv[2]))
 for line in sys.stdin:

@@ -1,0 +1,5 @@
+"""The part of the Python API that needs the extra `ray`."""
+
+from ckptscope.serving.cluster.job import ClusterJob
+
+__all__ = ["ClusterJob"]
