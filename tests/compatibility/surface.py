@@ -1,7 +1,7 @@
 """Describe the public surface of whichever ckptscope this Python has, as JSON.
 
-`tests/data/0.1.0/surface.json` is what this printed for that release, under the stand-in driver.
-It uses nothing of ckptscope but its public names and `main`, so that it runs on any version.
+`tests/data/VERSION/surface.json` is what this printed for that release, under the stand-in driver.
+It uses nothing of ckptscope but its public names and `main`.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from dataclasses import is_dataclass
 from pathlib import Path
 from unittest import mock
 
@@ -22,10 +23,10 @@ import ckptscope
 from ckptscope.cli._main import commands, main
 
 TESTS = Path(__file__).resolve().parents[1]
-RELEASED = TESTS / "data" / "0.1.0"
 TARGET = [sys.executable, str(TESTS / "support" / "target.py"), "4"]
 
-# In order. {pid} has the shim, {bare} does not, and {gone} has exited.
+# In order, and a release only adds to the end. {pid} has the shim, {direct} the direct path too,
+# {bare} has neither, and {gone} has exited.
 TOUR = """
 --version
 no-such-command
@@ -92,6 +93,28 @@ abi show 580.142 NVOS54_PARAMETERS --json
 abi diff 580.142 590.48.01 --json
 abi show 1.2 NVOS54_PARAMETERS
 protocol check --json
+prepare --pid {direct} --json
+suspend --pid {direct} --keep-context --json
+state --pid {direct} --tree --json
+status --pid {direct} --json
+suspend --pid {bare} --store store --json
+suspend --pid {direct} --store store --json
+snapshot list --store store --json
+snapshot verify --store store --json
+snapshot start none --store store --json
+snapshot list
+resume --pid {direct} --json
+resume --pid {gone} --json
+snapshot rm --store store --json
+lock --pid {direct} --json
+unlock --pid {direct} --json
+explain {data}/stalled.ckpt --json
+explain {data}/stalled.ckpt --cycle 99 --json
+diff {data}/stalled.ckpt --cycle 1,2 --json
+protocol inspect {libcuda} --json
+protocol inspect small.ckpt
+serve {examples}/no-gpu.yaml --check
+serve small.ckpt --check
 """
 # Below these, the keys are data, the names of a struct's fields.
 OPEN_ENDED = {"args", "params", "changed", "pointed"}
@@ -105,17 +128,23 @@ def _parameters(function):
 
 
 def names():
-    """Every public name and member: its parameters if it is called, or the bases of an error."""
+    """Every public name and member: its parameters if it is called, or the bases of an error.
+
+    Users make no results themselves, so those may gain fields.
+    """
     found = {}
     for name in ckptscope.__all__:
         value = getattr(ckptscope, name)
         if isinstance(value, type) and issubclass(value, Exception):
             found[name] = {"bases": [base.__name__ for base in value.__mro__]}
             continue
-        found[name] = {"parameters": _parameters(value)}
-        for member in dir(value) if isinstance(value, type) else ():
+        is_class = isinstance(value, type)
+        is_result = is_class and (issubclass(value, tuple | str) or is_dataclass(value))
+        found[name] = {} if is_result else {"parameters": _parameters(value)}
+        members = {*dir(value), *value.__annotations__} if is_class else set()
+        for member in sorted(members - {*dir(str)} if is_result else members):
             if not member.startswith("_"):
-                inner = getattr(value, member)
+                inner = getattr(value, member, None)
                 is_method = inspect.isfunction(inner)
                 found[f"{name}.{member}"] = {"parameters": _parameters(inner)} if is_method else {}
     return found
@@ -196,8 +225,11 @@ def tour():
     """The exit status and the JSON keys of each command of the tour."""
     found, gone = [], subprocess.Popen(["true"])
     gone.wait()
-    with _start(sys.executable, "-m", "ckptscope", "run", "--") as target, _start() as bare:
-        values = {"pid": target.pid, "bare": bare.pid, "gone": gone.pid, "data": TESTS / "data"}
+    run = sys.executable, "-m", "ckptscope", "run"
+    with _start(*run, "--") as target, _start(*run, "--direct", "--") as direct, _start() as bare:
+        values = {"pid": target.pid, "direct": direct.pid, "bare": bare.pid, "gone": gone.pid}
+        values |= {"data": TESTS / "data", "examples": TESTS.parent / "examples"}
+        values["libcuda"] = Path(os.environ["LD_LIBRARY_PATH"], "libcuda.so.1")
         for line in TOUR.strip().splitlines():
             print("$", line, file=sys.stderr, flush=True)
             status, printed = _run([word.format(**values) for word in shlex.split(line)])
@@ -207,8 +239,8 @@ def tour():
                 for text in printed.splitlines() if one_a_line else [printed]:
                     _add_keys(json.loads(text), "", keys)
             found.append({"command": line, "status": status, "keys": keys})
-        target.kill()
-        bare.kill()
+        for each in (target, direct, bare):
+            each.kill()
     return found
 
 

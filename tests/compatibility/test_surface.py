@@ -1,4 +1,4 @@
-"""A program that was written against release 0.1.0 keeps working."""
+"""A program that was written against any release keeps working."""
 
 import json
 import pickle
@@ -10,15 +10,17 @@ import pytest
 import ckptscope
 from support import standin
 
-RELEASED = json.loads((standin.DATA / "0.1.0" / "surface.json").read_text())
+RELEASES = {
+    path.parent.name: json.loads(path.read_text()) for path in standin.DATA.glob("*/surface.json")
+}
 # These come and go with the machine and with the timing, in any version.
 UNSTEADY = (".fits[]", ".machine.cpu", ".machine.huge_pages", ".warnings[]")
 NOTHING = "[]"  # a repeatable flag that was not given may also be None
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
-def broken_names(now):
-    for name, was in RELEASED["names"].items():
+def broken_names(released, now):
+    for name, was in released["names"].items():
         if name not in now:
             yield f"{name} is gone"
         elif not set(was.get("bases", ())) <= set(now[name].get("bases", ())):
@@ -33,8 +35,8 @@ def broken_names(now):
                 yield f"{name} needs a further argument"
 
 
-def broken_flags(now):
-    for command, arguments in RELEASED["flags"].items():
+def broken_flags(released, now):
+    for command, arguments in released["flags"].items():
         for spelling, was in arguments.items():
             if not (flag := now.get(command, {}).get(spelling)):
                 yield f"{command} {spelling} is gone"
@@ -50,8 +52,8 @@ def broken_flags(now):
                 yield f"{command} needs {spelling}"
 
 
-def broken_commands(now):
-    for was, step in zip(RELEASED["tour"], now, strict=True):
+def broken_commands(released, now):
+    for was, step in zip(released["tour"], now[: len(released["tour"])], strict=True):
         if step["status"] != was["status"]:
             yield f"{was['command']}: exits with {step['status']}, not {was['status']}"
         for key, kind in was["keys"].items():
@@ -61,39 +63,43 @@ def broken_commands(now):
                 yield f"{was['command']}: {key} was {kind}, and is {found}"
 
 
-def broken_columns(now):
-    for table, columns in RELEASED["columns"].items():
+def broken_columns(released, now):
+    for table, columns in released["columns"].items():
         for column, kind in columns.items():
             if now[table].get(column) != kind:
                 yield f"the column {column} of {table} is gone, or has another type"
 
 
-@pytest.mark.timeout(600)  # it runs some 65 commands
+@pytest.mark.timeout(600)  # it runs some 90 commands
 def test_every_name_flag_key_and_exit_status_is_as_it_was(world, tmp_path):
     script = Path(__file__).with_name("surface.py")
     own = {"XDG_STATE_HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path)}
     tour = world.popen([sys.executable, script], own, cwd=tmp_path)
     now = json.loads(tour.communicate()[0])
     broken = [
-        *broken_names(now["names"]),
-        *broken_flags(now["flags"]),
-        *broken_commands(now["tour"]),
-        *broken_columns(now["columns"]),
+        f"{version}: {what}"
+        for version, released in RELEASES.items()
+        for what in (
+            *broken_names(released, now["names"]),
+            *broken_flags(released, now["flags"]),
+            *broken_commands(released, now["tour"]),
+            *broken_columns(released, now["columns"]),
+        )
     ]
     assert not broken, "\n".join(broken)
 
 
 def test_the_comparison_notices_each_kind_of_break():
-    now = json.loads(json.dumps(RELEASED))
+    now = json.loads(json.dumps(released := RELEASES["0.1.0"]))
     del now["names"]["Job.suspended"], now["flags"]["run"]["--keep"]
     del now["names"]["Job.resume"]["parameters"][1], now["columns"]["phases"]["pid"]
     state = next(step for step in now["tour"] if ".state" in step["keys"])
     state["status"] = 1
     del state["keys"][".state"]
-    assert len([*broken_names(now["names"])]) == 2
-    assert len([*broken_flags(now["flags"])]) == 1
-    assert len([*broken_commands(now["tour"])]) == 2
-    assert len([*broken_columns(now["columns"])]) == 1
+    assert len([*broken_names(released, now["names"])]) == 2
+    assert len([*broken_flags(released, now["flags"])]) == 1
+    assert len([*broken_commands(released, now["tour"])]) == 2
+    assert len([*broken_columns(released, now["columns"])]) == 1
 
 
 def test_states_reports_progress_and_errors_are_what_they_were(world):

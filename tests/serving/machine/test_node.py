@@ -47,3 +47,15 @@ def test_records_of_another_boot_or_cut_short_are_dropped_and_newer_ones_refused
     with pytest.raises(Error, match="a newer ckptscope"):
         records.left_behind()
     records.close()
+
+
+def test_a_later_gateway_knows_version_1_records_and_snapshot_names(tmp_path):
+    model = Model("org/chat 7B", ("server", "${PORT}"), env={"A": "1"}, cwd="/srv")
+    assert (model.file_name, model.fingerprint) == ("org-chat-7B-4ab8e9d6", "75f3db0adf5d6bd2")
+    records = Records(tmp_path / "m.yaml")
+    fields = {"model": "a", "fingerprint": "f", "pid": 11, "started": 7, "boot": boot()}
+    fields |= {"port": 20001, "gpus": ["GPU-0"], "ready": True, "size": 5, "pins": ["ab"]}
+    (records.folder / "11.json").write_text(json.dumps({"version": 1, **fields}))
+    (found,) = records.left_behind()
+    assert found._asdict().items() >= fields.items()
+    records.close()
