@@ -49,7 +49,8 @@ struct participant {
     /* Returns whether the item was an order for this participant. Others are settings. */
     bool (*take_order)(const char *item);
     void (*put_status)(struct text *out);
-    /* In a forked child, which has no GPU state and none of our threads. */
+    /* In a forked child, which has no GPU state and none of our threads. A fork can come at any
+     * moment, so what this unmaps or closes must leave our books before it is given up. */
     void (*forget)(void);
 };
 

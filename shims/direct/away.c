@@ -70,7 +70,8 @@ bool away_apply_patches(struct work *work) {
 }
 
 void away_forget(void) {
-    unmap(image.table, image.table_length);
+    struct away_table *table = image.table;
     image.table = NULL;
+    unmap(table, image.table_length);
     image.patches_length = 0;
 }

@@ -92,8 +92,9 @@ static void drop_region(struct region *region, const struct keeper *keeper) {
         chunk->encoding = CHUNK_ABSENT;
     }
     if (!claim_try(&region->claim, service_thread)) return;
-    unmap(region->chunks, count * sizeof *region->chunks);
+    struct chunk *chunks = region->chunks;
     region->chunks = NULL;
+    unmap(chunks, count * sizeof *chunks);
     if (region->kind == REGION_RETIRED) region->kind = REGION_FREE;
     region_leave(region);
 }

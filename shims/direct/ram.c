@@ -50,9 +50,11 @@ static const char *expect(size_t chunks) {
     size_t length = round_up(ram.top * UNIT + chunks * CHUNK_BYTES / 15 * 16 + CHUNK_BYTES, EXTENT);
     if (!chunks || length <= ram.length) return NULL;
     if (length > MOST) return NO_ROOM;
-    char *base = ram.base ? grow_huge(ram.base, ram.length, length) : map_huge(length);
+    char *old = ram.base;
+    ram.base = NULL; /* a child that is forked meanwhile must not unmap the old address */
+    char *base = old ? grow_huge(old, ram.length, length) : map_huge(length);
+    ram.base = base ? base : old;
     if (!base) return NO_ROOM;
-    ram.base = base;
     ram.length = length;
     return NULL;
 }
@@ -155,13 +157,14 @@ const struct keeper ram_keeper = {
 
 void ram_release(const struct resources *resources) {
     if (ram.used || !ram.base) return;
-    sys(SYS_madvise, ram.base, ram.length, MADV_DONTFORK);
-    if (!pass_settle(resources)) unmap(ram.base, ram.length);
-    /* CRIU needs the same threads after a phase as before. */
-    else if (resources->traced) pass_now(PASS_UNMAP, ram.base, ram.length, resources->threads);
-    else pass_in_background(PASS_UNMAP, ram.base, ram.length, resources);
+    struct range old = {ram.base, ram.length};
     ram.base = NULL;
     ram.length = ram.top = 0;
+    sys(SYS_madvise, old.base, old.length, MADV_DONTFORK);
+    if (!pass_settle(resources)) unmap(old.base, old.length);
+    /* CRIU needs the same threads after a phase as before. */
+    else if (resources->traced) pass_now(PASS_UNMAP, old.base, old.length, resources->threads);
+    else pass_in_background(PASS_UNMAP, old.base, old.length, resources);
 }
 
 void ram_forget(void) {

@@ -63,8 +63,8 @@ static uint64_t inode_of(int fd) {
 }
 
 static void end_split(struct split *split) {
-    sys(SYS_close, split->ours);
     split->used = false;
+    sys(SYS_close, split->ours);
 }
 
 static struct split *split_on(int fd) {

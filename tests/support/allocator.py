@@ -207,6 +207,24 @@ def in_child(function):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def child_loses_page(address):
+    """Map a page there, if that is free, and see whether a child has it."""
+    private_without_replacing, libc = 0x100022, ctypes.CDLL(None)
+    page = c_void_p(address), u64(4096)
+    if libc.mmap(*page, 3, private_without_replacing, -1, u64(0)) == -1:
+        return False
+    lost = in_child(lambda: libc.msync(*page, 1) != 0)
+    libc.munmap(*page)
+    return lost
+
+
+def child_loses_descriptor(number):
+    os.dup2(0, number)
+    lost = in_child(lambda: not os.path.lexists(f"/proc/self/fd/{number}"))
+    os.close(number)
+    return lost
+
+
 call("cuInit", 0)
 context = primary()
 os.write(1, b"%d\n" % os.getpid())

@@ -2,17 +2,20 @@
 
 import ctypes
 import os
+import struct
 from contextlib import contextmanager
 
 from ckptscope.checkpoint.host import procfs
 
 _CONT, _DETACH, _SEIZE, _INTERRUPT = 7, 17, 0x4206, 0x4207
+_SYSCALL, _SYSCALL_INFO = 24, 0x420E
+_MARK_CALLS = 1  # PTRACE_O_TRACESYSGOOD
 _ANY_THREAD = 0x40000000  # __WALL
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _ptrace(request, tid):
-    assert _libc.ptrace(request, tid, None, None) == 0, os.strerror(ctypes.get_errno())
+def _ptrace(request, tid, address=None, data=None):
+    assert _libc.ptrace(request, tid, address, data) >= 0, os.strerror(ctypes.get_errno())
 
 
 def _stop(tid):
@@ -45,3 +48,28 @@ def running(tid):
         yield
     finally:
         _stop(tid)
+
+
+def calls(tid, begin):
+    """Stop a thread after each system call, and yield its number, first argument and result.
+
+    `begin` is called once the thread is held, and returns a future whose end ends this too.
+    """
+    info, entered = ctypes.create_string_buffer(88), None
+    _ptrace(_SEIZE, tid, None, ctypes.c_void_p(_MARK_CALLS))
+    _stop(tid)
+    try:
+        work = begin()
+        while True:
+            _ptrace(_SYSCALL, tid)
+            while not os.waitpid(tid, _ANY_THREAD | os.WNOHANG)[0]:
+                if work.done():
+                    return _stop(tid)
+                os.sched_yield()
+            _ptrace(_SYSCALL_INFO, tid, ctypes.c_void_p(len(info)), info)
+            side, first, second = struct.unpack_from("B23xqQ", info)
+            if side == 2 and entered:
+                yield *entered, first
+            entered = (first, second) if side == 1 else None
+    finally:
+        _ptrace(_DETACH, tid)
