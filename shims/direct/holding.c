@@ -30,14 +30,21 @@ static struct context *mover_of(const struct region *region) {
     return NULL;
 }
 
+/* Whether the result of asking about another GPU's access says that it has none. */
+static bool means_no_access(int result) {
+    enum { INVALID_DEVICE = 101, NOT_SUPPORTED = 801 };
+    return result == RESULT_INVALID_VALUE || result == INVALID_DEVICE || result == NOT_SUPPORTED;
+}
+
 /* Asking the driver also proves that it is mapped: a kernel of ours that read unmapped memory would
  * ruin the context. */
 static bool learn_access(struct region *region, int devices) {
     for (int device = 0; device < MAX_DEVICES; device++) {
         uint64_t flags = 0;
         struct location location = {LOCATION_DEVICE, device};
-        bool known = device < devices && !cuda.cuMemGetAccess(&flags, &location, region->address);
-        region->access[device] = known ? (uint8_t)flags : 0;
+        int result = device < devices ? cuda.cuMemGetAccess(&flags, &location, region->address) : 0;
+        if (result && !means_no_access(result)) return false; /* a refill could lock a peer out */
+        region->access[device] = result ? 0 : (uint8_t)flags;
     }
     return region->access[region->properties.location.device] == ACCESS_READ_WRITE;
 }

@@ -98,6 +98,20 @@ def test_each_of_our_calls_fails_in_turn(world, program, way, threads):
     assert 20 < nth < 199
 
 
+def test_a_peer_keeps_its_access_whichever_call_fails(world):
+    world.set("devices", 2)
+    program = Program(world, guard=0)
+    address = program("allocate(2)")
+    program("primary(1), call('cuCtxEnablePeerAccess', c_void_p(context), 0)")
+    for nth in range(1, 5):
+        program.do("lock")
+        world.set("fail-nth", nth)
+        program.do("checkpoint")
+        world.set("fail-nth", 0)
+        program.do("restore", "unlock")
+        assert program(f"access({address}, 1)") == 3 and program.intact(), nth
+
+
 def test_host_memory_runs_out(world, program):
     program("allocate(128, 'random')")
     program.do("lock")
