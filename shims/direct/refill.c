@@ -11,14 +11,16 @@ enum { FEW_THREADS = 4 };
 /* No region of this context before it is still away. */
 static struct region *next_to_map;
 
+static bool is_ready(const struct region *region) { return !region->away && !region->unfilled; }
+
 /* Maps it, and has the GPU set its zeros. */
 static bool ensure(struct work *work, struct region *region) {
-    if (!region->away) return true;
-    int result = region_map(region);
+    if (is_ready(region)) return true;
+    int result = region->away ? region_map(region) : 0;
     if (result == RESULT_OUT_OF_MEMORY)
         return work_failed(work, "there is not enough free GPU memory", RESULT_OUT_OF_MEMORY);
     if (!cuda_did(work, result)) return false;
-    region->away = false;
+    region->away = region->unfilled = false;
     for (size_t at = 0, count = chunks_in(region); at < count; at++) {
         size_t first = at;
         while (at < count && region->chunks[at].encoding == CHUNK_ZEROS) at++;
@@ -32,7 +34,7 @@ static bool ensure(struct work *work, struct region *region) {
 
 static bool map_ahead(struct work *work) {
     for (; next_to_map < regions_end(); next_to_map++)
-        if (is_held(next_to_map) && next_to_map->context == work->context && next_to_map->away)
+        if (is_held(next_to_map) && next_to_map->context == work->context && !is_ready(next_to_map))
             return ensure(work, next_to_map);
     return true;
 }
@@ -105,8 +107,9 @@ static void give_back(void) {
         struct thread_setting before;
         cuda_enter(context->handle, &before);
         EACH_REGION(region) {
-            if (is_held(region) && region->context == context && !region->away)
-                region->away = !region_unmap(region);
+            if (!is_held(region) || region->context != context || region->away) continue;
+            region->away = !region_unmap(region);
+            region->unfilled = !region->away;
         }
         cuda_leave(&before);
     }

@@ -27,6 +27,7 @@ struct region {
     struct chunk *chunks;        /* what the keeper has of it, or NULL */
     uint8_t access[MAX_DEVICES]; /* as it was mapped */
     bool away;
+    bool unfilled; /* a refill failed, and could not unmap it again */
 };
 
 /* Every region that has been in use lies in this range. */

@@ -112,6 +112,14 @@ def test_a_peer_keeps_its_access_whichever_call_fails(world):
         assert program(f"access({address}, 1)") == 3 and program.intact(), nth
 
 
+def test_memory_that_a_failed_refill_could_not_give_back_still_gets_its_zeros(world, program):
+    program.do("lock", "park")
+    world.faults("fail-call-cuMemsetD32Async;", "fail-call-cuMemUnmap;")
+    assert program.act("unlock") == (999, "locked")
+    world.faults("fail-call-cuMemUnmap;")
+    assert program.act("unlock") == (0, "running") and program.intact()
+
+
 def test_host_memory_runs_out(world, program):
     program("allocate(128, 'random')")
     program.do("lock")
