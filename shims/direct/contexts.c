@@ -77,6 +77,7 @@ static struct context *add(void *handle) {
     bool lasting = true;
     if (!context) return NULL;
     claim_wait(&context->claim, context);
+    context->primary = false; /* the entry may have been another context's */
     cuda_enter(handle, &before);
     const char *trouble = setup.trouble = set_up(context, handle, &lasting);
     cuda_leave(&before);

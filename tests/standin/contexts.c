@@ -68,6 +68,10 @@ int cuCtxGetDevice(int *device) {
     return current_context ? *device = current_context->device, OK : INVALID_CONTEXT;
 }
 
+int cuStreamGetGreenCtx(void *stream, struct context **green) {
+    return *green = !stream && fault("green") ? current_context : NULL, OK;
+}
+
 int cuCtxSynchronize(void) {
     CALL;
     return OK;

@@ -2,6 +2,7 @@
  *   fail-call-NAME;   that function fails, with 2 if the fault "as-oom" is there too, or else 999
  *   capturing         a graph capture is under way, so a thread that is not relaxed gets 900
  *   flip-on-the-way   each asynchronous copy of a whole chunk to the GPU changes one bit
+ *   green             the current context is a green one
  *   no-jit            PTX with the direct path's kernels does not compile
  * The world's file "fail-nth" makes that call of the service thread's fail, counted from when the
  * number last changed. */

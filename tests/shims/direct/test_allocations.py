@@ -94,6 +94,18 @@ def test_several_contexts_and_their_ends(card):
     assert program.cycle(park=True)[0].total_bytes == 8 * MIB
 
 
+def test_a_green_context_is_not_taken_for_the_primary_one_that_came_before_it(world):
+    program = Program(world)
+    reset = "call('cuDevicePrimaryCtxReset_v2', 0), blocks.clear()"
+    program(f"allocate(2), {reset}")
+    world.faults("green")
+    program("new_context(), allocate(2)")
+    world.faults()
+    assert "green" in program.order().why_not
+    program(f"primary(), allocate(4), {reset}")
+    assert program.order().tracked_bytes == 0
+
+
 def test_two_gpus_with_peer_access(world):
     world.set("devices", 2)
     program = Program(world)
