@@ -18,9 +18,7 @@ static struct {
 
 static size_t whole_pages(size_t length) { return round_up(length, page_size()); }
 
-struct range staging_live(void) {
-    return (struct range){buffers.live_base, buffers.live_length};
-}
+struct range staging_live(void) { return (struct range){buffers.live_base, buffers.live_length}; }
 size_t staging_kept(void) { return buffers.kept.length; }
 
 void staging_adopt(char *base, size_t length) {
@@ -30,7 +28,8 @@ void staging_adopt(char *base, size_t length) {
     buffers.live_base = base;
 }
 
-void staging_surrender(void) {
+void staging_surrender(size_t length) {
+    spill_take_back(buffers.live_base + length, whole_pages(buffers.live_length) - length);
     backings_forget();
     buffers.live_can_be_kept = false;
 }

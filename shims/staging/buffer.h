@@ -22,8 +22,9 @@ struct mapped staging_map(size_t length, const struct resources *resources);
 /* The driver mapped this one itself. */
 void staging_adopt(char *base, size_t length);
 
-/* The caller is about to replace the live buffer's pages, and will see to what it reads as. */
-void staging_surrender(void);
+/* The caller is about to replace this many of the live buffer's first bytes, and will see to what
+ * they read as. The rest stays in memory. */
+void staging_surrender(size_t length);
 
 /* Takes over the unmapping of the live buffer. False: the driver must do it. */
 bool staging_retire(const struct resources *resources);

@@ -150,6 +150,10 @@ static void rescue(char *start, size_t length) {
     sys(SYS_mremap, copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, start);
 }
 
+void spill_take_back(char *start, size_t length) {
+    if (spill.file.length && length) rescue(start, length);
+}
+
 static bool write_out(size_t offset, size_t length) {
     enum { WAIT_WRITE_WAIT = 7 };
     long fd = spill.file.fd;

@@ -18,4 +18,8 @@ void spill_unreserve(void);
  * not; the range may then have been unmapped. */
 const char *spill_map(char *base, size_t length);
 
+/* Moves a range at the buffer's end from the file to memory, if it is in the file. While any page
+ * of the file is mapped, all of its blocks stay taken. */
+void spill_take_back(char *start, size_t length);
+
 size_t spill_bytes(void);

@@ -75,7 +75,7 @@ bool staged_evict(const struct resources *resources) {
         drop_entries();
         return false;
     }
-    staging_surrender();
+    staging_surrender(staged.count * CHUNK_BYTES);
     empty_buffer();
     return true;
 }

@@ -30,7 +30,7 @@ static char trail[1 << 16]; /* a letter for each change */
 struct range staging_live(void) {
     return live;
 }
-void staging_surrender(void) { surrendered = true; }
+void staging_surrender(size_t length) { surrendered = length > 0; }
 bool staging_settle(const struct resources *resources) { return resources != NULL; }
 
 static char letter_of(long number, long flags) {

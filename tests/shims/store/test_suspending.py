@@ -146,6 +146,7 @@ def test_a_spilled_image_moves_there_too(world, disk):
     target = world.start("run", "--spill", disk, "--max-ram", "64MiB", mib=72)
     suspend(world, target, disk / "store")
     assert not [to for to in procfs.descriptors(target.pid).values() if str(disk) in to]
+    assert str(disk) not in procfs.read(f"/proc/{target.pid}/maps")  # that would keep its blocks
     resume(world, target)
     assert target.intact()
 
