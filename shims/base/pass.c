@@ -9,6 +9,7 @@
 #define MAX_PIECE (16 * MIB)
 /* Dropping less than this is not worth breaking up a huge page. */
 #define MIN_HOLE (64 * KIB)
+#define PATIENCE_NS (2 * SECOND)
 
 static struct workers workers;
 static struct {
@@ -94,7 +95,7 @@ static void pass_start(enum pass_job job, char *base, size_t length, struct copi
     pass.copier = copier;
     pass.began_ns = now_ns();
     pass.taken = pass.done = 0;
-    pass.busy = true;
+    pass.busy = pass.pieces > 0;
     workers_start(&workers, (unsigned)smaller(count, pass.pieces), work);
     if (count && !workers.count) work(0);
 }
@@ -118,10 +119,11 @@ void pass_in_background(enum pass_job job, char *base, size_t length,
 }
 
 bool pass_settle(const struct resources *resources) {
-    return pass_finish(resources->threads, 2 * SECOND);
+    return pass_finish(resources->threads, PATIENCE_NS);
 }
 
 void pass_now(enum pass_job job, char *base, size_t length, unsigned threads) {
+    if (!pass_finish(threads, PATIENCE_NS)) return;
     pass_start(job, base, length, (struct copier){0}, 0);
     pass_finish(threads, UINT64_MAX);
 }

@@ -19,7 +19,8 @@ void pass_in_background(enum pass_job job, char *base, size_t length,
 /* Finishes such a job. False if its threads are frozen. */
 bool pass_settle(const struct resources *resources);
 
-/* Start and finish, for any job but PASS_CLEAR. */
+/* Finishes the pass before, and then does any job but PASS_CLEAR. If that pass is frozen, the job
+ * is not done. */
 void pass_now(enum pass_job job, char *base, size_t length, unsigned threads);
 
 bool pass_busy(void);

@@ -110,7 +110,7 @@ bool staged_recall(const struct resources *resources) {
         empty_buffer();
         return false;
     }
-    if (pass_settle(resources)) pass_now(PASS_READ, staged.base, length, resources->threads);
+    pass_now(PASS_READ, staged.base, length, resources->threads);
     drop_entries();
     return true;
 }

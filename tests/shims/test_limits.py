@@ -119,6 +119,15 @@ def test_a_kept_buffer_is_not_counted_on_top_of_available_memory(world, tmp_path
     assert prepare(96) is None
 
 
+def test_an_image_that_is_all_spilled_leaves_no_work_behind(world, disk, tmp_path):
+    (meminfo := tmp_path / "meminfo").write_text("MemAvailable: 61440 kB\n")
+    target = start(world, 80, f"mount --bind {meminfo} /proc/meminfo", MAX_RAM="64Mi", SPILL=disk)
+    toggle(target)
+    status = control.ask_shim(target.pid)
+    assert status.outcomes["checkpoint"].spilled_bytes >= status.staging_bytes and not status.busy
+    assert toggle(target) == (0, "running") and target.intact()
+
+
 def test_spill_space_is_held_from_the_order_to_the_checkpoint_or_the_unlock(world, disk):
     target = start(world, 80, MAX_RAM="64Mi", SPILL=disk)
 

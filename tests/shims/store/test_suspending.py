@@ -18,9 +18,20 @@ from ckptscope.checkpoint.driver.protocol import Op
 from ckptscope.checkpoint.host import procfs
 from support.direct import Program
 from support.snapshots import HARMS, chunk_names, files_in, harmed
-from support.standin import MIB
+from support.standin import MIB, compile_c
 
 both_paths = pytest.mark.parametrize("direct", [0, 1], ids=["staging", "direct"])
+
+LATE_FIRST_THREAD = """
+#include <dlfcn.h>
+#include <unistd.h>
+static int (*body)(void *);
+static int late(void *argument) { return usleep(500000), body(argument); }
+int clone(int (*f)(void *), void *stack, int flags, void *argument, void *a, void *b, void *c) {
+    if (!body) body = f, f = late;
+    return ((__typeof__(&clone))dlsym(RTLD_NEXT, "clone"))(f, stack, flags, argument, a, b, c);
+}
+"""
 
 
 def started(world, direct, *kinds, **settings):
@@ -188,6 +199,23 @@ def test_a_disk_without_room_leaves_it_running(world, disk, direct):
     assert "File too large" in failure[0]["error"] and failure[0]["code"] == "no_room"
     assert ckptscope.Process(program.pid).state() == "running" and program.intact()
     assert Store(disk).pins() == [] and store.status(program.pid).folder == ""
+
+
+def test_a_restore_just_after_half_a_move_still_frees_what_was_moved(world, disk, tmp_path):
+    (tmp_path / "late.c").write_text(LATE_FIRST_THREAD)
+    library = compile_c(tmp_path / "late.so", "-shared", "-fPIC", tmp_path / "late.c")
+    world.env["LD_PRELOAD"] += f":{library}"
+    program = started(world, 1, *["bf16"] * 3, skip_zeros=1, threads=1)
+    program("allocate(1.9)")
+    running = procfs.memory_bytes(program.pid, "RssAnon")
+    program.do("lock", "checkpoint")
+    resource.prlimit(program.pid, resource.RLIMIT_FSIZE, (2 * MIB,) * 2)  # packed chunks fit
+    found = store.status(program.pid, {"STORE_CHOOSE": str(disk), "STORE_FINISH": "1"})
+    assert found.image and found.why_not
+    program.do("restore", "unlock")
+    program.settled()
+    assert procfs.memory_bytes(program.pid, "RssAnon") < running + 8 * MIB
+    assert program.intact()
 
 
 def test_an_unusable_store_is_refused_before_anything_happens(world, disk):
