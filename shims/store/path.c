@@ -26,7 +26,7 @@ static void after(struct step *step) {
     if (step->state == STATE_CHECKPOINTED) {
         /* If this fails, the image is whole and in memory, as it is without a store. */
         if (*image_folder()) staged_evict(&step->resources);
-    } else if (step->action != ACTION_LOCK) {
+    } else if (step->action != ACTION_LOCK && !direct_is_away() && !staged_away()) {
         image_release();
         keeper_reads_through_cache = false;
         if (step->state == STATE_RUNNING) image_choose("");

@@ -218,6 +218,21 @@ def test_a_restore_just_after_half_a_move_still_frees_what_was_moved(world, disk
     assert program.intact()
 
 
+def test_the_pin_outlasts_a_checkpoint_that_ends_in_a_state_of_newer_drivers(world, disk):
+    program = started(world, 1, "random", store=disk)
+    program.do("lock")
+    world.faults("hold-checkpoint")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(program.act, "checkpoint")
+        world.holding()
+        world.faults("state-4")
+        assert reply.result() == (0, "checkpointing")
+    Store(disk).remove()
+    world.faults()
+    program.do("restore", "unlock")
+    assert program.intact() and Store(disk).pins() == []
+
+
 def test_an_unusable_store_is_refused_before_anything_happens(world, disk):
     program, plain = started(world, 0), world.start()
     (disk / "file").touch()
