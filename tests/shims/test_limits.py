@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 import random
 import resource
 import subprocess
@@ -67,9 +66,9 @@ def start(world, mib, mounts=None, **settings):
 
 def spill_files(pid):
     return [
-        fd
-        for fd in Path(f"/proc/{pid}/fd").iterdir()
-        if os.readlink(fd).endswith("(deleted)") and "/#" in os.readlink(fd) and int(fd.name) > 2
+        Path(f"/proc/{pid}/fd/{fd}")
+        for fd, to in procfs.descriptors(pid).items()
+        if to.endswith("(deleted)") and "/#" in to and fd > 2
     ]
 
 
