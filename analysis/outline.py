@@ -32,7 +32,10 @@ def mode_codes(rows: Rows) -> npt.NDArray[np.int64]:
 
 
 class Place(NamedTuple):
-    """Where a phase stands. A command that came in the wrong state is in no cycle."""
+    """Where a phase stands.
+
+    A command that came in the wrong state is in no cycle, nor is a prepare that none followed.
+    """
 
     number: int  # among its process's phases of that name, from 1
     cycle: int | None
@@ -54,8 +57,12 @@ class _Run:
 def _runs(phases: Sequence[Phase], notes: Sequence[CycleNote]) -> list[_Run]:
     runs: list[_Run] = []
     latest: dict[int, _Run] = {}
+    ahead: dict[int, int] = {}  # by pid, the index of a prepare that waits for its cycle
     for index, phase in enumerate(phases):
         if phase.result == WRONG_STATE:  # it did nothing, and must not split the cycle around it
+            continue
+        if phase.name == PREPARE:  # the program runs meanwhile, so no cycle has begun
+            ahead[phase.pid] = index
             continue
         run = latest.get(phase.pid)
         later = ORDER[ORDER.index(phase.name) :] if phase.name in ORDER else (phase.name,)
@@ -64,6 +71,8 @@ def _runs(phases: Sequence[Phase], notes: Sequence[CycleNote]) -> list[_Run]:
                 run.next_ns = phase.start_ns
             runs.append(run := _Run(phase.pid, phase.start_ns, None))
             latest[phase.pid] = run
+            if phase.pid in ahead:
+                run.indices[PREPARE] = ahead.pop(phase.pid)
         if run.note is None:
             began = phase.start_ns
             run.note = next((n for n in notes if n["start_ns"] <= began <= n["end_ns"]), None)

@@ -79,6 +79,7 @@ def find_phases(rows: Rows, paths: Sequence[str]) -> list[Phase]:
     asked: dict[tuple[int, int], tuple[int, int, int]] = {}
     queried: dict[tuple[int, int], tuple[int, int, int]] = {}  # phases only if steps follow
     last_ns: dict[int, int] = {}
+    states: dict[int, int] = {}  # as each process's last phase left it
     fields = ["kind", "pid", "tid", "start_ns", "end_ns", "ret", "path", "request", "head"]
     for kind, pid, tid, start, end, ret, path, request, head in phase_rows(rows)[fields].tolist():
         first, second = int(head[0]), int(head[1])
@@ -94,8 +95,9 @@ def find_phases(rows: Rows, paths: Sequence[str]) -> list[Phase]:
             op, action, began = asked.pop((pid, tid))
             name = _name(op, action, first, second)
             phases.append(Phase(name, pid, tid, began, max(began, start), first, second))
+            states[pid] = second
     for (pid, tid), (op, action, began) in asked.items():
-        name = _name(op, action, None, None)
+        name = _name(op, action, None, states.get(pid))
         phases.append(Phase(name, pid, tid, began, last_ns[pid], None, None))
     return sorted(phases or timed_by_client, key=lambda phase: phase.start_ns)
 

@@ -2,10 +2,10 @@
 
 import struct
 
-from ckptscope.checkpoint.driver.protocol import REPLY, command
+from ckptscope.checkpoint.driver.protocol import REPLY, Op, command
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.reader import CaptureFile
-from ckptscope.tracer.capture.records import Flag, Kind, Record, Tag
+from ckptscope.tracer.capture.records import Flag, Kind, Record, Step, Tag
 
 
 def escape(number, arg, params=b"", path="/dev/nvidiactl", **fields):
@@ -64,6 +64,18 @@ def rank_cycle(pid, start_ms, mib, ms=(1, 10, 10, 1), apart_ms=20, flags=0):
             where = {"length": length, "start_ns": began + 1, "end_ns": ended - 1, **who}
             records.append(Record(kind, Flag.STAGING | flags, **where))
         records.append(replied(0, state, start_ns=ended, end_ns=ended + 1, **who))
+    return records
+
+
+def direct_order(pid, start_ms, state=None):
+    """A message for the shim that makes it work: a prepare or a park. With no `state`, no reply."""
+    began, who = round(start_ms * 1e6), {"pid": pid, "tid": pid}
+    records = [
+        asked(Op.GET_STATE, start_ns=began - 1, end_ns=began, **who),
+        Record(Kind.STEP, request=Step.DIGEST, start_ns=began + 1, end_ns=began + 999, **who),
+    ]
+    if state is not None:
+        records.append(replied(0, state, start_ns=began + 1000, end_ns=began + 1001, **who))
     return records
 
 

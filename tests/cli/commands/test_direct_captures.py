@@ -8,6 +8,7 @@ import ckptscope
 from ckptscope.checkpoint.driver import control
 from ckptscope.tracer.capture.reader import CaptureFile
 from support import standin
+from support.records import direct_order, rank_cycle, timed_capture
 from support.standin import DATA, MIB, ROOT
 
 
@@ -61,6 +62,20 @@ def test_copying_ahead_and_parking_are_phases(world, run, tmp_path):
     assert "direct_unmap" in run("show", tmp_path / "c", "--phase", "park")
     assert "Park + restore of 8.0 MiB took" in run("report", tmp_path / "c")
     assert ckptscope.explain(tmp_path / "c")[0].total_ns == phases.duration_ns[1:].sum()
+
+
+def test_copying_ahead_begins_no_cycle(tmp_path):
+    ahead = [direct_order(1, start_ms, state=0) for start_ms in (1, 2, 900)]
+    path = timed_capture(tmp_path / "c", *ahead, rank_cycle(2, 100, 1), rank_cycle(1, 500, 1))
+    assert [(one.cycle, one.pids) for one in ckptscope.explain(path)] == [(1, [2]), (2, [1])]
+    phases = ckptscope.open(path).phases
+    assert phases[phases.name == "prepare"].cycle.fillna(0).tolist() == [0, 2, 0]
+
+
+def test_a_park_that_got_no_reply_is_still_a_park(tmp_path):
+    path = timed_capture(tmp_path / "c", rank_cycle(1, 1, 1)[:2], direct_order(1, 10))
+    phases = ckptscope.open(path).phases
+    assert (phases.name.tolist(), phases.cycle.tolist()) == (["lock", "park"], [1, 1])
 
 
 def test_real_direct_cycles_are_told_apart_and_are_quiet():
