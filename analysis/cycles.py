@@ -9,6 +9,7 @@ from ckptscope.analysis.breakdown import MOVING, Breakdown, breakdowns
 from ckptscope.analysis.joint import Joint
 from ckptscope.analysis.outline import ALL_MODES, ORDER, Outline
 from ckptscope.analysis.selection import EVERYTHING, Chosen, Selection
+from ckptscope.checkpoint.driver.results import MEANINGS
 from ckptscope.decoders.phases import PARK
 from ckptscope.errors import Error
 from ckptscope.tracer.capture.meta import CycleNote, Meta
@@ -16,6 +17,7 @@ from ckptscope.tracer.capture.reader import CaptureFile
 
 MODES = ALL_MODES[:3]  # those of the staging path
 DIRECTION = {"checkpoint": "out", "restore": "in"}
+_MOST_FAILURES = 10  # that get a warning each
 
 
 @dataclass(eq=False)
@@ -64,11 +66,6 @@ class Cycle:
     def moving_ns(self) -> int:
         """Checkpoint plus restore: the time of the `timed` phases."""
         return sum(map(self.phase_ns, self.timed))
-
-    @property
-    def total_ns(self) -> int:
-        """The time in all of its phases."""
-        return sum(map(self.phase_ns, self.phases))
 
     def moved_bytes(self, name: str) -> int:
         """Return the size of what that phase took off the GPU or brought back."""
@@ -123,8 +120,6 @@ class Comparison:
         self.cycles = self.cycles_in(self.chosen)
         if selection and not self.cycles:
             raise Error(f"No cycle of {capture.path.name} has all of this: {selection}.")
-        phases = (self._phases[index].phase for index in self.chosen.indices)
-        self.failures = [phase for phase in phases if phase.result != 0]
         complete = [cycle for cycle in self.cycles if cycle.complete]
         by_mode = (Mode(name, [c for c in complete if c.mode == name]) for name in ALL_MODES)
         self.modes = {mode.name: mode for mode in by_mode if mode.cycles}
@@ -161,11 +156,21 @@ class Comparison:
         groups = self.chosen.outline.cycles
         return [group.number for group in groups if group.note and group.note["verified"] is False]
 
+    def _failure(self, index: int) -> str:
+        outline = self.chosen.outline
+        phase, cycle = outline.phases[index], outline.places[index].cycle
+        how = "got no reply" if phase.result is None else f"failed with result {phase.result}"
+        if phase.result is not None and phase.result in MEANINGS:
+            how += f" (CUDA_ERROR_{MEANINGS[phase.result].name})"
+        where = [f"cycle {cycle}"] * bool(cycle) + [f"pid {phase.pid}"] * (len(outline.pids) > 1)
+        article = "An" if phase.name.startswith(("a", "u")) else "A"
+        return f"{article} {phase.name} {how}{' in ' * bool(where)}{', '.join(where)}."
+
     @property
     def warnings(self) -> list[str]:
-        found = list(self.capture.warnings)
-        for phase in self.failures[:10]:
-            how = "got no reply" if phase.result is None else f"failed with result {phase.result}"
-            found.append(f"A {phase.name} {how}.")
+        failed = [index for index in self.chosen.indices if self._phases[index].phase.result != 0]
+        found = [*self.capture.warnings, *map(self._failure, failed[:_MOST_FAILURES])]
+        if len(failed) > _MOST_FAILURES:
+            found.append(f"{len(failed) - _MOST_FAILURES} more failed or got no reply.")
         reasons = dict.fromkeys(note["fallback"] for note in self.meta.get("cycles", []))
         return found + [f"The accelerator stood aside: {why}." for why in reasons if why]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from ckptscope.checkpoint.driver.results import WRONG_STATE
 from ckptscope.decoders.phases import PARK, PREPARE, Phase, find_phases, phase_rows
 from ckptscope.decoders.timeline import Timeline
 from ckptscope.tracer.capture.meta import CycleNote
@@ -17,7 +18,6 @@ from ckptscope.tracer.capture.records import Flag, Kind, Rows, Step, join_rows
 PARKED = "parked"  # the mode of a cycle that left the context on the GPU
 ALL_MODES = ("stock", "fast", "kept", "direct", "direct-kept", PARKED)
 ORDER = (PREPARE, "lock", PARK, "checkpoint", "restore", "unlock")
-WRONG_STATE = 401
 _NEVER = 1 << 62
 
 

@@ -42,7 +42,7 @@ KINDS = {
     "slow_copy": (
         "A slow copy throughout",
         "Look for other users of the memory or the link, and for a GPU on another NUMA node "
-        "than the process. `ckptscope doctor` checks the link.",
+        "than the process. `ckptscope doctor` checks the link. With a store, check its disk too.",
     ),
     "more_data": (
         "More data to move",
@@ -64,8 +64,9 @@ KINDS = {
     ),
     "unknown": (
         "Time outside any call, of unknown cause",
-        "The thread was in libcuda's own code, or was not running. Check the machine's load, and "
-        "whether a debugger or a signal stopped the process.",
+        "The thread was in libcuda's own code, was waiting for a store, or was not running. Check "
+        "the store's disk if there is one, the machine's load, and whether a debugger or a signal "
+        "stopped the process.",
     ),
 }
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -73,16 +73,24 @@ class _Loss(NamedTuple):
     phase: str
 
 
+def _course(cycle: Cycle) -> tuple[object, ...]:
+    """Return who went through which phases, and how each ended. Only like courses compare."""
+    results = [(name, cycle.phases[name].phase.result) for name in cycle.timed if name != PREPARE]
+    return list(cycle.ranks), results, cycle.complete
+
+
 class Explainer:
     """Explains the cycles of one capture. Siblings are found among all, whatever is selected."""
 
     def __init__(self, found: Comparison) -> None:
         self._found = found
         outline, selection = found.chosen.outline, found.chosen.selection
-        self._all = found.cycles_in(Chosen(outline, replace(selection, cycles=(), modes=())))
+        everywhere = Selection.of(phase=[name for name, _ in selection.phases], pid=selection.pids)
+        self._all = found.cycles_in(Chosen(outline, everywhere))
         self._namer = Namer(tables.select(found.meta.get("driver")), found.capture.paths)
         self._costs: dict[tuple[int, int, str], Costs] = {}
         self._sizes = {cycle.number: cycle.size_bytes for cycle in self._all}
+        self._courses = {cycle.number: _course(cycle) for cycle in self._all}
 
     def _costs_of(self, cycle: Cycle, pid: int, name: str) -> Costs:
         if (key := (cycle.number, pid, name)) not in self._costs:
@@ -98,7 +106,7 @@ class Explainer:
             for other in sorted(self._all, key=lambda other: abs(other.number - cycle.number))
             if other.number != cycle.number and has_mode(other.mode)
             if not sized or abs(self._sizes[other.number] - size) <= _SAME_SIZE * size
-            if other.complete == cycle.complete and other.ranks.keys() == cycle.ranks.keys()
+            if self._courses[other.number] == self._courses[cycle.number]
         )
         return sorted(islice(alike, _MOST_SIBLINGS), key=lambda other: other.number)
 
@@ -216,13 +224,14 @@ class Explainer:
             if not (fallback and cost in _OF_THE_PATH):
                 apart = self._cause(cycle, siblings, cost) if siblings else None
                 causes.append(apart or self._cause(cycle, [], cost))
+        usual_ns = usual(sum(map(other.phase_ns, stopped_phases(cycle))) for other in siblings)
         return Explanation(
             cycle.number,
             cycle.mode,
             list(cycle.ranks),
             _stopped_ns(cycle),
             [other.number for other in siblings],
-            round(usual(map(_stopped_ns, siblings))) if siblings else None,
+            round(usual_ns) if siblings else None,
             sorted(
                 filter(None, causes),
                 key=lambda cause: (bool(siblings) and cause.against == LINK, -cause.lost_ns),
@@ -230,16 +239,26 @@ class Explainer:
         )
 
 
+def stopped_phases(cycle: Cycle) -> list[str]:
+    """Return the phases in which the program waits, which are those of an explanation's total."""
+    return [name for name in cycle.phases if name != PREPARE]
+
+
 def _stopped_ns(cycle: Cycle) -> int:
-    return cycle.total_ns - cycle.phase_ns(PREPARE)
+    return sum(map(cycle.phase_ns, stopped_phases(cycle)))
+
+
+def listed(items: Sequence[object]) -> str:
+    """Return words such as `lock, checkpoint and restore`."""
+    *most, last = map(str, items)
+    return f"{', '.join(most)} and {last}" if most else last
 
 
 def cycles_text(numbers: Sequence[int]) -> str:
     """Return words such as `cycle 3`, `cycles 3 and 9` or `12 cycles from 1 to 40`."""
     if len(numbers) > 9:
         return f"{len(numbers)} cycles from {numbers[0]} to {numbers[-1]}"
-    *most, last = map(str, numbers)
-    return f"cycles {', '.join(most)} and {last}" if most else f"cycle {last}"
+    return f"cycle{'s' * (len(numbers) > 1)} {listed(numbers)}"
 
 
 def explanations(found: Comparison) -> list[Explanation]:
@@ -249,6 +268,8 @@ def explanations(found: Comparison) -> list[Explanation]:
 def explained(capture: CaptureFile, selection: Selection) -> tuple[Comparison, list[Explanation]]:
     found = Comparison(capture, selection)
     if not found.cycles:
+        if capture.damage:
+            raise Error(f"{capture.path} {capture.damage} before its first cycle. Copy it again.")
         raise Error(f"{capture.path} holds no cycle to explain. `ckptscope cycle` records one.")
     return found, explanations(found)
 

@@ -13,8 +13,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ckptscope import text
-from ckptscope.analysis.cycles import Comparison
-from ckptscope.analysis.explain.explanation import Cause, Explanation, cycles_text, explained
+from ckptscope.analysis.cycles import Comparison, Cycle
+from ckptscope.analysis.explain.explanation import (
+    Cause,
+    Explanation,
+    cycles_text,
+    explained,
+    listed,
+    stopped_phases,
+)
 from ckptscope.analysis.report import summary
 from ckptscope.cli._arguments import add_json
 from ckptscope.cli._output import note, print_json
@@ -41,8 +48,18 @@ def _print_causes(heading: str, causes: list[Cause], of_job: bool) -> None:
             print(*(f"     {part}" for part in wrapped), sep="\n")
 
 
-def _print_cycle(one: Explanation) -> None:
-    took = f"Cycle {one.cycle} ({one.mode}) took {text.duration(one.total_ns)} with lock and unlock"
+def _took(one: Explanation, cycle: Cycle) -> str:
+    """Say what the total covers, which is less if phases were selected or never came."""
+    names, total = stopped_phases(cycle), text.duration(one.total_ns)
+    if cycle.complete and {"lock", "unlock"} < set(names) and len(cycle.timed) > 1:
+        return f"Cycle {one.cycle} ({one.mode}) took {total} with lock and unlock"
+    what = f"its {text.printable(listed(names))}" if names else "phases that stop the program"
+    how = one.mode if cycle.complete else "incomplete"
+    return f"Cycle {one.cycle} ({how}) took {total} in {what}"
+
+
+def _print_cycle(one: Explanation, cycle: Cycle) -> None:
+    took = _took(one, cycle)
     shared = [cause for cause in one.causes if cause not in one.stands_out]
     if one.siblings_ns is None:
         print(f"{took}. The capture has no other like it.")
@@ -57,12 +74,15 @@ def _print_cycle(one: Explanation) -> None:
 
 def _print_overview(found: Comparison, every: list[Explanation]) -> None:
     apart = sorted((one for one in every if one.stands_out), key=lambda e: -e.stands_out[0].lost_ns)
+    cycles = {cycle.number: cycle for cycle in found.cycles}
     for one in apart[:_MOST_CYCLES]:
-        _print_cycle(one)
+        _print_cycle(one, cycles[one.cycle])
         print()
     if more := sorted(one.cycle for one in apart[_MOST_CYCLES:]):
         print(f"Less was lost in {cycles_text(more)}: see --cycle.")
-    if quiet := [one for one in every if not one.stands_out]:
+    if incomplete := [cycle.number for cycle in found.cycles if not cycle.complete]:
+        print(f"{cycles_text(incomplete).capitalize()} did not complete.")
+    if quiet := [one for one in every if not one.stands_out and cycles[one.cycle].complete]:
         print(f"Nothing stands out in {cycles_text([one.cycle for one in quiet])}.")
     medians = [mode.typical.number for mode in found.modes.values()]
     for one in quiet:
@@ -78,8 +98,8 @@ def run(args: Namespace) -> None:
     if args.json:
         print_json([asdict(one) | {"stands_out": bool(one.stands_out)} for one in every])
     elif args.cycle or len(every) == 1:
-        for index, one in enumerate(every):
+        for index, (one, cycle) in enumerate(zip(every, found.cycles, strict=True)):
             print(end="\n" if index else "")
-            _print_cycle(one)
+            _print_cycle(one, cycle)
     else:
         _print_overview(found, every)

@@ -14,7 +14,7 @@ from ckptscope.decoders.names import Namer
 from ckptscope.nvheaders import tables
 from ckptscope.tracer import host
 from ckptscope.tracer.capture.reader import CaptureFile
-from support.records import rank_cycle, timed_capture
+from support.records import direct_order, rank_cycle, replied, timed_capture
 from support.standin import DATA, ROOT, compile_c
 
 STALLED = DATA / "stalled.ckpt"
@@ -32,6 +32,41 @@ def test_the_slow_restore_had_stalls_and_no_other_cycle_stands_out():
     assert 80e6 < cause.lost_ns <= (543.3 - 453.7) * 1e6 + 1e5
     assert "542 of 4381 chunks" in cause.evidence and "from 15 to 3 threads" in cause.evidence
     assert ckptscope.explain(STALLED, cycle=6) == [every[5]]
+
+
+def test_a_numbered_phase_has_the_siblings_of_its_cycle(world):
+    (by_number,) = ckptscope.explain(STALLED, phase="restore:6")
+    assert [by_number] == ckptscope.explain(STALLED, cycle=6, phase="restore")
+    printed = world.ckptscope("explain", STALLED, "--phase", "restore:6").stdout
+    assert printed.startswith("Cycle 6 (kept) took 543.3 ms in its restore, against 453.7 ms for")
+
+
+def failing(records, result):
+    """The records, but that the last reply has this result."""
+    last = records[-1]
+    who = {"pid": last.pid, "tid": last.tid, "start_ns": last.start_ns, "end_ns": last.end_ns}
+    return [*records[:-1], replied(result, 1, **who)]
+
+
+def test_cycles_that_went_another_way_are_no_siblings_and_failures_are_placed(world, tmp_path):
+    whole = [rank_cycle(1, 1 + 1000 * n, 64, (1, 100, 10, 1), apart_ms=200) for n in range(5)]
+    early = failing(rank_cycle(1, 5001, 64, (1, 2, 10, 1))[:5], 304)
+    whole[2] += direct_order(1, 2100, state=1)  # parked first
+    whole[3] = failing(whole[3][:8], 2)
+    path = timed_capture(tmp_path / "c", *whole, early)
+    assert [one.siblings for one in ckptscope.explain(path)] == [[2, 5], [1, 5], [], [], [1, 2], []]
+    done = world.ckptscope("explain", path)
+    assert "A restore failed with result 2 (CUDA_ERROR_OUT_OF_MEMORY) in cycle 4." in done.stderr
+    assert "Cycle 4 (incomplete) took 111.0 ms in its lock, checkpoint and restore." in done.stdout
+    assert (
+        "Cycles 4 and 6 did not complete.\nNothing stands out in cycles 1, 2 and 5." in done.stdout
+    )
+
+
+def test_a_file_cut_before_its_first_cycle_is_called_that(tmp_path):
+    (tmp_path / "c").write_bytes(STALLED.read_bytes()[:20])
+    with pytest.raises(ckptscope.Error, match="was cut short before its first cycle"):
+        ckptscope.explain(tmp_path / "c")
 
 
 def test_what_a_mode_always_loses_is_against_the_link():
