@@ -17,7 +17,6 @@ from ckptscope.analysis.selection import Chosen, Selection
 from ckptscope.decoders.names import Namer
 from ckptscope.decoders.objects import Moment, Object, Tree
 from ckptscope.decoders.phases import RUNNING
-from ckptscope.errors import Error
 from ckptscope.image.base import Allocation
 from ckptscope.nvheaders import tables
 from ckptscope.tracer.capture.reader import CaptureFile
@@ -135,10 +134,7 @@ class History:
         if not selection.cycles and not selection.modes:
             phases = tuple((name, 1 if nth is None else nth) for name, nth in selection.phases)
             selection = replace(selection, phases=phases)
-        chosen = Chosen(self.outline, selection)
-        if not chosen.indices and not selection.takes_running:
-            raise Error(f"No phase of {self.outline.name} has all of this: {selection}.")
-        return chosen
+        return Chosen(self.outline, selection).check_not_empty()
 
     def _moments(self, selection: Selection) -> dict[int, int]:
         """Return, by pid, the end of the last selected phase. `running` ends at the first."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.analysis.outline import ALL_MODES, Outline, Place
+from ckptscope.analysis.outline import ALL_MODES, ORDER, Outline, Place
 from ckptscope.decoders.phases import RUNNING, Phase
 from ckptscope.errors import Error, UsageError
 from ckptscope.tracer.capture.records import Rows
@@ -110,6 +110,7 @@ class Selection:
                 for name, nth in self.phases
                 if nth is not None and not 0 < nth <= most[name]
             ),
+            *((f"phase {name}", phases) for name, _ in self.phases if name not in (*ORDER, *most)),
         ]
         if lacking:
             raise Error(f"{outline.name} has no {lacking[0][0]}. It has: {lacking[0][1]}.")
@@ -127,6 +128,12 @@ class Chosen:
         taken = list(map(selection.takes, outline.phases, outline.places))
         self.indices = [index for index, take in enumerate(taken) if take]
         self._taken = np.array([*taken, selection.takes_running])
+
+    def check_not_empty(self) -> "Chosen":
+        """Raise `Error` if no phase passes all of the selection, nor do the calls outside them."""
+        if not self._taken.any():
+            raise Error(f"No phase of {self.outline.name} has all of this: {self.selection}.")
+        return self
 
     def rows(
         self, rows: Rows, indices: npt.NDArray[np.int64] | None = None

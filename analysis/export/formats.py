@@ -103,7 +103,7 @@ def export(
 ) -> None:
     """Write the selected calls. `output` appears whole or not at all."""
     files.check_output(output, capture.path, kind=_KINDS[format])
-    chosen = Chosen(Outline(capture), selection)
+    chosen = Chosen(Outline(capture), selection).check_not_empty()
     with tempfile.TemporaryFile() as scratch, files.replacing(output, _KINDS[format]) as file:
         if scrubbed:  # into a file without a name, which no signal can leave behind
             scrub_into(capture, scratch)

@@ -137,6 +137,18 @@ def test_what_the_capture_lacks_is_refused_with_what_it_has(job, run, command):
         run(command, job[0], *flags.split(), status=2)
 
 
+def test_a_misspelt_phase_or_an_empty_selection_is_no_empty_export(run, tmp_path):
+    output = tmp_path / "calls.csv"
+    run("export", STALLED, "--phase", "lock", "-o", output)
+    before = output.read_bytes()
+    for flags in ("--phase park", "--cycle 1 --mode fast", "--phase restor"):
+        run("export", STALLED, *flags.split(), "-o", output, status=1)
+        assert output.read_bytes() == before
+    for command in (["hist"], ["report"], ["explain"], ["diff", STALLED]):
+        run(*command, STALLED, "--phase", "restore,chekpoint", status=1)
+        assert "has no phase chekpoint. It has: lock (9), checkpoint (9)" in run.errors
+
+
 def test_processes_that_take_turns_are_no_job(tmp_path):
     def ranks(*groups):
         outline = Outline(CaptureFile(timed_capture(tmp_path / "c", *groups)))
