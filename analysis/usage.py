@@ -1,7 +1,6 @@
 """Which parts of the driver's interface a capture uses."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -36,9 +35,11 @@ def _with_inner_types(table: Table, types: Iterable[str | None]) -> set[str]:
     return found
 
 
-def used_changes(path: Path, changes: Iterable[Change], old: Table, new: Table) -> list[Change]:
+def used_changes(
+    capture: CaptureFile, changes: Iterable[Change], old: Table, new: Table
+) -> list[Change]:
     """Keep the changes to the capture's calls and statuses, and to the structs that they take."""
-    capture, used = CaptureFile(path), set[str]()
+    used = set[str]()
     distinct = Distinct(tables.select(capture.meta.get("driver")), _names_in)
     for block in capture.blocks():
         for names in set(distinct.of(block, np.asarray(block.rows["kind"] == Kind.IOCTL))):

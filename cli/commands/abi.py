@@ -104,8 +104,11 @@ def _diff(args: argparse.Namespace) -> None:
     changes = list(diff.changes(old, new))
     if args.capture:
         from ckptscope.analysis.usage import used_changes  # NumPy is slow to load
+        from ckptscope.tracer.capture.reader import CaptureFile
 
-        changes = used_changes(args.capture, changes, old, new)
+        changes = used_changes(capture := CaptureFile(args.capture), changes, old, new)
+        for warning in capture.warnings:
+            note(warning)
     if args.json:
         print_json([change._asdict() for change in changes])
     elif not changes:

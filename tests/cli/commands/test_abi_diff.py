@@ -16,3 +16,9 @@ def test_it_can_be_limited_to_what_a_capture_uses(run):
     names = {change["name"] for change in used}
     assert {"UVM_FREE_PARAMS.length", "UVM_UNREGISTER_CHANNEL_PARAMS"} < names
     assert "NV2080_CTRL_NVLINK_LINK_STATUS_INFO" in names  # only inside another struct
+
+
+def test_a_cut_capture_gives_no_silent_all_clear(run, tmp_path):
+    (tmp_path / "c").write_bytes((DATA / "stalled.ckpt").read_bytes()[:20])
+    run("abi", "diff", "580.142", "590.48.01", "--capture", tmp_path / "c")
+    assert "was cut short" in run.errors
