@@ -10,6 +10,7 @@ from ckptscope.analysis.calls import Filter, calls
 from ckptscope.analysis.cycles import DIRECTION
 from ckptscope.decoders.ioctls import inner_fields
 from ckptscope.decoders.names import Namer
+from ckptscope.decoders.phases import PARK, PREPARE
 from ckptscope.errors import Error
 from ckptscope.nvheaders import tables
 from ckptscope.tracer.capture.reader import CaptureFile
@@ -52,7 +53,8 @@ def script_of(capture: CaptureFile) -> Script:
     messages = {(c.record.pid, c.record.end_ns): inner_fields(c.args) for c in reads}
     commands: list[Command] = []
     state, skipped = "running", 0
-    for found in mine:
+    sent = [found for found in mine if found.phase.name not in (PARK, PREPARE)]
+    for found in sent:
         steps = _commands(found, messages.get((found.phase.pid, found.phase.start_ns), {}))
         if found.phase.result != 0 or steps[0].name not in _NEXT[state]:
             skipped += 1
@@ -66,6 +68,7 @@ def script_of(capture: CaptureFile) -> Script:
         )
     remarks = {
         "The capture has several processes; this is the first one's part.": len(mine) < len(phases),
+        "Parking and copying ahead are not replayed.": len(sent) < len(mine),
         f"Commands left out, as failed, unknown or before the first lock: {skipped}.": skipped,
         f"The recording ends {state}, so the replay goes on to running.": state != "running",
     }
@@ -74,7 +77,7 @@ def script_of(capture: CaptureFile) -> Script:
 
 
 def _side(found: Breakdown, capture: CaptureFile) -> dict[str, Any]:
-    phase, moved = found.phase, found.copied_bytes or found.staging_bytes
+    phase, moved = found.phase, found.link_bytes
     ceilings: dict[str, Any] = dict(capture.meta.get("ceilings", {}))
     pinned = ceilings.get(f"pinned_{DIRECTION.get(phase.name)}")
     rate = moved * 1e9 / max(phase.duration_ns, 1)

@@ -7,7 +7,8 @@ import pytest
 
 from ckptscope.checkpoint.driver.pipe import Connection
 from ckptscope.checkpoint.driver.protocol import Action, Op, command
-from support.standin import CKPTSCOPE, DATA
+from support.records import direct_order, rank_cycle, timed_capture
+from support.standin import CKPTSCOPE, DATA, MIB
 
 OURS = bytes.fromhex("00112233445566778899aabbccddeeff")
 
@@ -53,6 +54,16 @@ def test_the_commands_go_out_again_and_extra_calls_are_reported(world, record):
     then, now = (found["phases"][1][side] for side in ("recorded", "replayed"))
     assert (then["mode"], now["mode"], now["bytes"] - then["bytes"]) == ("stock", "fast", 1 << 20)
     assert then["share_of_link"] is None and now["share_of_link"] > 0
+
+
+def test_the_direct_paths_bytes_count_and_what_it_alone_does_is_named(world, tmp_path):
+    capture = timed_capture(tmp_path / "c", direct_order(1, 1, state=0), rank_cycle(1, 10, 20))
+    target = world.start("run", "--direct", mib=16)
+    done = world.ckptscope("replay", capture, "--pid", target.pid, "--json")
+    assert all(
+        each["replayed"]["bytes"] > 20 * MIB for each in json.loads(done.stdout)["phases"][1:3]
+    )
+    assert "copying ahead are not replayed" in done.stderr and "as failed" not in done.stderr
 
 
 def test_a_recording_that_ends_checkpointed_leaves_the_process_running(world, record):
