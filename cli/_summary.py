@@ -37,7 +37,9 @@ def print_summaries(captures: list[Comparison]) -> None:
                 print(printable(f"{name}: {alarm}"))
         print(printable(side_by_side.headline(entries)))
         print(*(printable(f"  {line}") for line in side_by_side.findings(entries)), "", sep="\n")
-        print_table(*side_by_side.table(entries))
+        print_table(*side_by_side.times_table(entries))
+        print()
+        print_table(*side_by_side.parts_table(entries))
     for name, found in zip(names, captures, strict=True):
         if len(captures) > 1:
             print(f"\n== {printable(name)}")

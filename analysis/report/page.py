@@ -206,7 +206,8 @@ def _comparison(captures: Sequence[Comparison]) -> dict[str, Any] | None:
         "headline": side_by_side.headline(entries),
         "findings": side_by_side.findings(entries),
         "stacks": _stacks([(entry.label, entry.cycle) for entry in entries]),
-        "table": side_by_side.table(entries),
+        "times": side_by_side.times_table(entries),
+        "parts": side_by_side.parts_table(entries),
     }
 
 

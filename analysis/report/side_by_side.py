@@ -83,9 +83,7 @@ def findings(every: Sequence[Entry]) -> list[str]:
     return said
 
 
-def table(every: Sequence[Entry]) -> Table:
-    parts = [summary.parts_of(entry.cycle) for entry in every]
-    shown = [part for part in ALL_PARTS if any(each[part] for each in parts)]
+def times_table(every: Sequence[Entry]) -> Table:
     rows = [
         [
             entry.file,
@@ -94,9 +92,21 @@ def table(every: Sequence[Entry]) -> Table:
             *(text.duration(entry.cycle.way_ns(name)) for name in MOVING),
             text.duration(entry.cycle.moving_ns),
             "" if entry is every[0] else f"{_ratio(every[0], entry):.1f}x",
+        ]
+        for entry in every
+    ]
+    return Table(["capture", "mode", "size", *MOVING, "both", "speed-up"], rows, 2)
+
+
+def parts_table(every: Sequence[Entry]) -> Table:
+    parts = [summary.parts_of(entry.cycle) for entry in every]
+    shown = [part for part in ALL_PARTS if any(each[part] for each in parts)]
+    rows = [
+        [
+            entry.file,
+            MODE_NAMES[entry.cycle.mode],
             *(text.duration(mine[part]) if mine[part] else "-" for part in shown),
         ]
         for entry, mine in zip(every, parts, strict=True)
     ]
-    header = ["capture", "mode", "size", *MOVING, "both", "speed-up"]
-    return Table([*header, *(PART_NAMES[part] for part in shown)], rows, 2)
+    return Table(["capture", "mode", *(PART_NAMES[part] for part in shown)], rows, 2)

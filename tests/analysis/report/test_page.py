@@ -11,7 +11,7 @@ import pytest
 import ckptscope
 from ckptscope.tracer.capture.records import Flag
 from support.records import rank_cycle, timed_capture
-from support.standin import DATA
+from support.standin import DATA, ROOT
 
 HOSTILE = "<script>alert(1)</script><img src=x>\x1b[2J$\\frac$"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -179,6 +179,15 @@ def test_no_word_is_broken_and_nothing_hides_at_any_width(visit, real, width):
     assert page.evaluate(CLIPPED) == [] and page.evaluate(BROKEN_WORDS) == []
     scales = page.evaluate("[...document.images].map(i => i.clientWidth / i.naturalWidth)")
     assert min(scales) > 0.7  # so a chart's text can still be read
+
+
+def test_no_column_hides_when_captures_of_every_mode_are_compared(visit, tmp_path):
+    captures = sorted((ROOT / "notebooks/data/libcuda").glob("*.ckpt"))
+    page = visit(ckptscope.report(*captures, output=tmp_path / "p.html").page)
+    assert page.locator(".table").evaluate_all(
+        "ts => ts.every(t => t.scrollWidth <= t.clientWidth)"
+    )
+    assert rows(page.locator("#comparison table").last)[-1]["transfer"] == "115.4 ms"
 
 
 def test_the_dark_theme_reaches_the_charts(visit, real):
