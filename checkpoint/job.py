@@ -116,12 +116,12 @@ class Job:
         """
         with self._transition("lock", timeout_ms, cancel=cancel) as run:
             run.lock(ours := run.among(State.RUNNING))
-            run.check_cancelled()
             run.delegate()
             with run.signals_let_through():
                 yield
-            run.refresh(run.members)
-            run.let_run([member for member in ours if member.state == State.LOCKED])
+            if not run.is_in_fork():
+                run.refresh(run.members)
+                run.let_run([member for member in ours if member.state == State.LOCKED])
 
     def suspend(
         self,

@@ -15,7 +15,7 @@ _FIRST_WITH_MAPS = 580
 _INITIALISE = """
 import ctypes, sys
 print(ctypes.CDLL("libcuda.so.1").cuInit(0), flush=True)
-sys.stdin.read()
+sys.stdin.readline()
 """
 
 
@@ -64,4 +64,4 @@ def driver_initialised(clients: Sequence[Client]) -> Iterator[None]:
         yield
     finally:
         if child:
-            child.communicate()
+            child.communicate(b"\n")  # not just the end of the pipe, which a fork may keep open

@@ -61,6 +61,7 @@ class Connection:
             with ExitStack() as public:
                 requests = self._open(public, self._thread.write_fd, os.O_WRONLY)
                 replies = self._open(public, self._thread.read_fd, os.O_RDONLY)
+                public.callback(fcntl.flock, requests, fcntl.LOCK_UN)  # a fork may share it
                 self._take_turn(requests, patience_s)
                 read_fd, write_fd = self._request_pair(requests, replies, patience_s)
                 self._answers = self._open(private, read_fd, os.O_RDONLY)

@@ -72,6 +72,7 @@ class Transition(Stepper):
         self._signals = Deferred(self.observer.interrupted)
         self._holding = ExitStack()
         self._began = time.monotonic()
+        self._client_pid = os.getpid()
 
     def __enter__(self) -> Transition:
         self._began = time.monotonic()
@@ -92,6 +93,8 @@ class Transition(Stepper):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        if self.is_in_fork():
+            return self._signals.__exit__(BaseException)
         try:
             with self._holding, closing(self.log):
                 if error:
@@ -103,6 +106,10 @@ class Transition(Stepper):
         self._pass_signal_on(error)
         if error and kind is None:
             raise error
+
+    def is_in_fork(self) -> bool:
+        """Return whether we are a child that was forked in the block, and so hold nothing."""
+        return os.getpid() != self._client_pid
 
     def is_cancelled(self) -> bool:
         asked = self._signals.pending is not None or bool(self._cancel and self._cancel.is_set())
@@ -140,6 +147,7 @@ class Transition(Stepper):
         """Do not put off signals during the block, in which the caller's own code runs."""
         self._signals.__exit__(BaseException)
         try:
+            self.check_cancelled()  # or a signal that was put off would wait for the block's end
             yield
         finally:
             self._signals.__enter__()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,7 +41,8 @@ class Deferred:
                 handler = signal.getsignal(number)
                 is_default = handler in (signal.SIG_DFL, signal.default_int_handler)
                 if is_default or isinstance(handler, Deferred):
-                    self._before[number] = signal.signal(number, self)
+                    self._before[number] = handler
+                    signal.signal(number, self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -49,6 +51,16 @@ class Deferred:
                 signal.signal(number, handler)
         if self.pending is not None and kind is None:  # an error says more than the interrupt
             signal.raise_signal(self.pending)
+
+
+def _restore_in_forked_child() -> None:
+    """The child of another thread never reaches the end of the block."""
+    for number in SIGNALS:
+        while isinstance(handler := signal.getsignal(number), Deferred):
+            signal.signal(number, handler._before[number])
+
+
+os.register_at_fork(after_in_child=_restore_in_forked_child)
 
 
 def treat_all_as_ctrl_c() -> None:
