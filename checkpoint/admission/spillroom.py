@@ -19,7 +19,7 @@ class Disk(NamedTuple):
 
 
 def _file_size_limit(pid: int) -> float:
-    for line in procfs.read(f"/proc/{pid}/limits").splitlines():
+    for line in procfs.lines(f"/proc/{pid}/limits"):
         if line.startswith("Max file size") and (soft := line.split()[3]).isdecimal():
             return int(soft)
     return float("inf")

@@ -15,11 +15,11 @@ from ckptscope.text import size
 
 def _sees_memory_limit(pid: int) -> bool:
     """A container sees only its own cgroup, as the root of the mount, and not its neighbour's."""
-    groups = procfs.read(f"/proc/{pid}/cgroup")
-    entries = [line.split(":", 2)[1:] for line in groups.splitlines()]
+    groups = procfs.lines(f"/proc/{pid}/cgroup")
+    entries = [line.split(":", 2)[1:] for line in groups]
     in_version_1 = [("memory", path) for names, path in entries if "memory" in names.split(",")]
     for mount, path in in_version_1 or [("", path) for names, path in entries if not names]:
-        if groups == procfs.read("/proc/self/cgroup") and ".." not in path.split("/"):
+        if groups == procfs.lines("/proc/self/cgroup") and ".." not in path.split("/"):
             path = ""
         folder = f"{cgroups.MOUNT}/{mount}{path}"
         return ".." not in path.split("/") and os.path.exists(f"{folder}/cgroup.procs")

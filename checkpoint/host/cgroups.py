@@ -16,7 +16,7 @@ def folders(pid: int, controller: str) -> list[str]:
     walking up also finds.
     """
     found = []
-    for line in procfs.read(f"/proc/{pid}/cgroup").splitlines():
+    for line in procfs.lines(f"/proc/{pid}/cgroup"):
         names, _, path = line.partition(":")[2].partition(":")
         steps = [step for step in path.split("/") if step]
         if ".." in steps or (names and controller not in names.split(",")):

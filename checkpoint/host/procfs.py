@@ -35,11 +35,16 @@ def raise_if_our_limit(error: OSError) -> None:
 def read(path: str) -> str:
     """The file's text, or nothing if it is gone or closed to us."""
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
+        with open(path, encoding="utf-8", errors="replace", newline="") as file:
             return file.read()
     except OSError as error:
         raise_if_our_limit(error)
         return ""
+
+
+def lines(path: str) -> list[str]:
+    """The file's lines. Only a line feed ends one: a name may hold what else `splitlines` takes."""
+    return [line for line in read(path).split("\n") if line]
 
 
 def stat(pid: int, tid: int | None = None) -> Stat | None:
@@ -52,8 +57,8 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
 
 
 def status(pid: int) -> dict[str, str]:
-    lines = (line.partition(":") for line in read(f"/proc/{pid}/status").splitlines())
-    return {key: value.strip() for key, _, value in lines}
+    pairs = (line.partition(":") for line in lines(f"/proc/{pid}/status"))
+    return {key: value.strip() for key, _, value in pairs}
 
 
 def memory_bytes(pid: int, key: str) -> int:
@@ -99,7 +104,7 @@ def threads(pid: int) -> list[int]:
 
 def mappings(pid: int) -> list[Mapping]:
     found = []
-    for line in read(f"/proc/{pid}/maps").splitlines():
+    for line in lines(f"/proc/{pid}/maps"):
         span, permissions, _, _, _, *path = line.split(None, 5)
         start, end = (int(address, 16) for address in span.split("-"))
         found.append(Mapping(start, end, permissions, "".join(path)))
@@ -125,8 +130,8 @@ def variable(pid: int, name: str) -> str | None:
 
 def numbers(path: str) -> dict[str, int]:
     """A file with a name and a number on each line, such as /proc/meminfo."""
-    lines = (line.split() for line in read(path).splitlines())
-    return {w[0].rstrip(":"): int(w[1]) for w in lines if len(w) > 1 and w[1].isdecimal()}
+    rows = (line.split() for line in lines(path))
+    return {w[0].rstrip(":"): int(w[1]) for w in rows if len(w) > 1 and w[1].isdecimal()}
 
 
 def command_line(pid: int) -> list[str]:

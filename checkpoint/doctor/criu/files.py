@@ -173,7 +173,7 @@ def _mapping(task: Task, mapping: procfs.Mapping, own_ipc: bool) -> Iterator[Obs
 
 def obstacles(task: Task, own_ipc: bool) -> Iterator[Obstacle]:
     """`own_ipc` says whether the tree has an IPC namespace that CRIU would dump with it."""
-    mounts = [line.split() for line in procfs.read(f"/proc/{task.pid}/mountinfo").splitlines()]
+    mounts = [line.split(" ") for line in procfs.lines(f"/proc/{task.pid}/mountinfo")]
     for descriptor in task.descriptors:
         yield from _descriptor(task, descriptor, mounts)
     for mapping in {mapping.path: mapping for mapping in task.mappings}.values():

@@ -9,6 +9,7 @@ import pytest
 from ckptscope import Process
 from ckptscope.checkpoint.admission import ledger
 from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.host import procfs
 from support import guard
 from support.operating import (
     GPU0,
@@ -294,3 +295,13 @@ def test_the_guards_refusal_is_no_ruin_and_can_be_waited_out(world):
     wait_for(lambda: guard.guard_of(target).refusals > 2)
     world.set("capacity", 1 << 30)
     assert waiter.wait(30) == 0 and target.intact()
+
+
+def test_the_name_of_a_mapped_file_does_not_strand_a_process(world):
+    target, path = world.start(mib=1), world.folder / "a\rb\fc\u2028d"
+    path.write_bytes(b"x")
+    target.ask(f"len(kept := __import__('mmap').mmap(os.open({str(path)!a}, os.O_RDWR), 0))")
+    assert str(path) in [mapping.path for mapping in procfs.mappings(target.pid)]
+    for verb in ("suspend", "doctor", "resume"):
+        world.ckptscope(verb, "--pid", target.pid)
+    assert target.intact()
