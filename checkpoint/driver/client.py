@@ -143,7 +143,7 @@ class Client:
 
     def has_exited(self) -> bool:
         found = procfs.stat(self.pid)
-        return not found or found.started != self.started or found.state in "ZX"
+        return not found or found.started != self.started or found.is_ending
 
     def _reply_pipe(self) -> str:
         thread = service.find_service_thread(self.pid)

@@ -19,7 +19,7 @@ def died(pid: int) -> NoProcess:
 
 def alive(pid: int, tid: int | None = None) -> procfs.Stat:
     now = procfs.stat(pid, tid)
-    if now is None or now.state in "ZX":
+    if now is None or now.is_ending:
         raise died(pid)
     return now
 

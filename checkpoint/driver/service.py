@@ -35,7 +35,7 @@ def service_thread(pid: int) -> ServiceThread:
     if thread := find_service_thread(pid):
         return thread
     found = procfs.stat(pid)
-    if found is None or found.state in "ZX":
+    if found is None or found.is_ending:
         raise NoProcess(f"Process {pid} has exited.")
     problem = f"Process {pid} ({printable(found.name)}) is not a CUDA process"
     if users := ", ".join(map(str, cuda_descendants(pid))):

@@ -8,6 +8,7 @@ import os
 from ckptscope.checkpoint.errors import NoProcess
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
+_PF_EXITING = 4
 _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -17,6 +18,7 @@ class Stat(NamedTuple):
     parent: int
     cpu_ticks: int
     started: int  # with the pid, this tells a process from a later one that has its number
+    is_ending: bool  # or dead: its state says so only once its memory is freed, seconds later
 
 
 class Mapping(NamedTuple):
@@ -53,7 +55,9 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         return None
     name, _, rest = text.partition("(")[2].rpartition(")")
     fields = rest.split()
-    return Stat(name, fields[0], int(fields[1]), int(fields[11]) + int(fields[12]), int(fields[19]))
+    ticks = int(fields[11]) + int(fields[12])
+    is_ending = fields[0] in "ZX" or bool(int(fields[6]) & _PF_EXITING)
+    return Stat(name, fields[0], int(fields[1]), ticks, int(fields[19]), is_ending)
 
 
 def status(pid: int) -> dict[str, str]:

@@ -130,6 +130,12 @@ class Stepper:
                 if self._gives_up_waiting():
                     self.check_cancelled()
                     raise
+            except NoProcess:
+                if self.failures[known:] or not self.log.facts["outlives_members"]:
+                    raise
+                self.refresh(members)  # one died before the step, and the rest go on
+                if all(member.state != State.EXITED for member in members):
+                    raise
             for member in members:
                 member.error = None if member.error in self.failures[known:] else member.error
             del self.failures[known:]

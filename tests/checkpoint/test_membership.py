@@ -9,6 +9,7 @@ import pytest
 from ckptscope import Job, NoProcess, State
 from ckptscope.checkpoint.accelerator.preload import library
 from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.host import procfs
 from support.operating import GPU0, GPU1, actions, pids, start_several, states
 from support.standin import CKPTSCOPE, TARGET, wait_for
 
@@ -110,3 +111,29 @@ def test_the_members_of_a_job_file_are_copied_one_at_a_time(world):
         ]
         world.faults()
         assert client.wait(30) == 0
+
+
+def test_a_death_during_the_wait_for_room_does_not_keep_the_others_away(world):
+    dead, other = targets = start_several(world, 2, mib=1)
+    world.ckptscope("suspend", *pids(targets))
+    world.set("free", 1)
+    before = len(world.commands(other.pid))
+    waiter = world.popen([*CKPTSCOPE, "resume", "--wait", "--json", *pids(targets)])
+    wait_for(lambda: len(world.commands(other.pid)) > before + 6)
+    dead.popen.kill(), dead.popen.wait()
+    world.set("free", 1 << 30)
+    rows = [(row["state"], row["code"]) for row in json.load(waiter.stdout)]
+    assert rows == [("exited", "not_found"), ("running", None)] and waiter.wait() == 1
+    assert other.intact()
+
+
+def test_a_member_whose_memory_is_still_being_freed_is_dead(world, monkeypatch):
+    dying, other = start_several(world, 2, mib=1)
+    job, read = Job([dying.pid, other.pid]), procfs.read
+    job.suspend()
+    dying.popen.kill()
+    wait_for(lambda: procfs.stat(dying.pid).state == "Z" and len(procfs.threads(dying.pid)) == 1)
+    monkeypatch.setattr(procfs, "read", lambda path: read(path).replace(") Z ", ") R "))
+    with pytest.raises(NoProcess):
+        job.resume()
+    assert job.states() == {dying.pid: "exited", other.pid: "running"}
