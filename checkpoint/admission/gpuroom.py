@@ -172,7 +172,7 @@ def admitted(
                 if wanted is None:
                     wanted = demands(clients, pairs, nvml.gpus())
                 # Claims are read first, so that one that ends meanwhile is counted at least once.
-                with ledger.claims() as claimed:
+                with ledger.claims(give_up) as claimed:
                     gpus = nvml.gpus()
                     if not (refusal := shortfall(wanted, gpus, claimed)):
                         amounts = {uuid: demand.total for uuid, demand in wanted.items()}

@@ -126,7 +126,7 @@ def admitted(
     with ExitStack() as stack:
         while True:
             try:
-                with ledger.claims() as claimed:
+                with ledger.claims(give_up) as claimed:
                     amounts = check(clients, gpus, claimed, reserve=True)
                     stack.enter_context(ledger.claim(amounts, clients))
                 break

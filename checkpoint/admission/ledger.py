@@ -16,7 +16,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.errors import NoProcess, NotCuda
+from ckptscope.checkpoint.driver.pipe import GiveUp
+from ckptscope.checkpoint.errors import Busy, NoProcess, NotCuda
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import Error, UsageError
 
@@ -29,6 +30,7 @@ _VERSION = 2
 _PARENTS = ("/tmp", "/dev/shm")  # not $TMPDIR: every command must find the same folder
 _ORPHAN_S = 10.0  # how long a claim of an earlier version outlasts its client
 _PROBE_S = 0.05
+_TURN_PATIENCE_S = 30.0
 CLAIM_PATIENCE_S = 120.0  # how long anybody waits for a claim to end
 
 
@@ -126,8 +128,22 @@ def _live_amounts(path: str) -> dict[str, int]:
     return {}
 
 
+def _take_turn(fd: int, give_up: GiveUp | None) -> None:
+    """A turn lasts milliseconds, unless its client has been stopped, as by Ctrl-Z."""
+    deadline = time.monotonic() + _TURN_PATIENCE_S
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if time.monotonic() > deadline or (give_up and give_up()):
+            raise Busy(
+                "Another ckptscope client is in the middle of its check for room, and does not go "
+                "on. Nothing was changed. If it is stopped, continue it or end it."
+            )
+        time.sleep(0.001)
+
+
 @contextmanager
-def claims() -> Iterator[Counter[str]]:
+def claims(give_up: GiveUp | None = None) -> Iterator[Counter[str]]:
     """The bytes claimed of each GPU, limit and disk. Nobody else adds a claim meanwhile."""
     claimed: Counter[str] = Counter()
     with ExitStack() as stack:
@@ -135,7 +151,7 @@ def claims() -> Iterator[Counter[str]]:
             fd = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, fd)
             stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child may share it
-            fcntl.flock(fd, fcntl.LOCK_EX)
+            _take_turn(fd, give_up)
             for path in (f"{folder}/{n}" for n in os.listdir(folder) if n.endswith(".claim")):
                 with suppress(FileNotFoundError, IsADirectoryError, PermissionError):
                     claimed.update(_live_amounts(path))

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import (
+    Busy,
     DriverError,
     NoProcess,
     NoRoom,
@@ -238,7 +239,7 @@ class Stepper:
         began = time.monotonic()
         try:
             room.enter_context(admission)
-        except NoRoom:
+        except (NoRoom, Busy):
             if self._gives_up_waiting():
                 self.check_cancelled()
             raise

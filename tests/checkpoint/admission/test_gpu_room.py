@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ckptscope import Process
+from ckptscope import Busy, Process
 from ckptscope.checkpoint.admission import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
@@ -305,3 +305,16 @@ def test_the_name_of_a_mapped_file_does_not_strand_a_process(world):
     for verb in ("suspend", "doctor", "resume"):
         world.ckptscope(verb, "--pid", target.pid)
     assert target.intact()
+
+
+def test_a_client_that_is_stopped_in_its_check_keeps_nobody_locked(world, monkeypatch):
+    target = world.start(mib=1)
+    with ledger.claims():
+        client = world.popen([*CKPTSCOPE, "suspend", "--pid", target.pid])
+        wait_for(lambda: states(target) == ["locked"])
+        client.terminate()
+        assert client.wait(60) == 130 and settled_states(target) == ["running"]
+        monkeypatch.setattr(ledger, "_TURN_PATIENCE_S", 0)
+        with pytest.raises(Busy, match="check for room"):
+            Process(target.pid).toggle()
+    assert states(target) == ["running"]
