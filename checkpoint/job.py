@@ -200,11 +200,13 @@ class Job:
         self.pids = [client.pid for client in self._clients or self._roots]
 
     def _forget_the_dead(self) -> None:
-        for client in [*self._clients]:
+        living = []  # a new list, since another thread may be using the old one
+        for client in self._clients:
             if client.has_exited() or not service.find_service_thread(client.pid):
                 log(WARNING, "Process %d has exited or left CUDA, and so its job", client.pid)
-                self._clients.remove(client)
-        self.pids = [client.pid for client in self._clients] or self.pids
+            else:
+                living.append(client)
+        self._clients, self.pids = living, [client.pid for client in living] or self.pids
 
     @contextmanager
     def _transition(self, verb: str, timeout_ms: int, **how: Any) -> Iterator[Transition]:

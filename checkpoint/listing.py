@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ckptscope.checkpoint.admission import needs
 from ckptscope.checkpoint.driver import control, glance, service
@@ -14,8 +14,6 @@ from ckptscope.checkpoint.errors import NoProcess
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.transition import parallel
 from ckptscope.errors import Error
-
-_Found = TypeVar("_Found")
 
 
 class ProcessInfo(NamedTuple):
@@ -39,23 +37,16 @@ class ProcessInfo(NamedTuple):
     code: str | None
 
 
-def _for_each(clients: Sequence[Client], ask: Callable[[Client], _Found]) -> dict[int, _Found]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(parallel.widest(len(clients))) as pool:
-        return dict(zip((client.pid for client in clients), pool.map(ask, clients), strict=True))
-
-
 def states_or_errors(clients: Sequence[Client]) -> dict[int, State | Error]:
     """Return the state of each process, or the error that asking for it gave."""
 
-    def ask(client: Client) -> State | Error:
+    def ask(client: Client) -> tuple[int, State | Error]:
         try:
-            return glance.state(client)
+            return client.pid, glance.state(client)
         except Error as error:
-            return error
+            return client.pid, error
 
-    return _for_each(clients, ask)
+    return dict(parallel.ask_each(clients, ask))
 
 
 def state_of(found: State | Error) -> State:
@@ -103,5 +94,5 @@ def processes() -> list[ProcessInfo]:
     for pid in filter(service.find_service_thread, procfs.numbered("/proc")):
         with suppress(NoProcess):
             clients.append(Client(pid))
-    found = _for_each(clients, lambda client: _describe(client, gpus)).values()
+    found = parallel.ask_each(clients, lambda client: _describe(client, gpus))
     return [each for each in found if each.state != State.EXITED]

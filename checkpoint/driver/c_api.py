@@ -48,8 +48,12 @@ def _call(pid: int, name: str, argument: object, give_up: GiveUp | None) -> int:
         results.append(result)
 
     thread = threading.Thread(target=call, daemon=True)
-    thread.start()
-    thread.join(POLL_S)
+    try:
+        thread.start()
+    except RuntimeError:  # at the limit of threads, or Python is exiting
+        call()
+    else:
+        thread.join(POLL_S)
     while thread.is_alive():
         liveness.alive(pid, listener.tid if listener else None)
         if give_up and give_up():

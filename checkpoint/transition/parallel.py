@@ -1,11 +1,19 @@
 """Do something to each member of a job, to as many at once as our limits allow."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Callable, Sequence
 
 from ckptscope.checkpoint.host import procfs
-from ckptscope.checkpoint.transition.member import Member
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    _Item = TypeVar("_Item")
+    _Found = TypeVar("_Found")
 
 _DESCRIPTORS_EACH = 6  # a connection's four pipes, one being opened, and a file of /proc
 _TICK_S = 0.1
@@ -20,8 +28,8 @@ def widest(count: int) -> int:
 
 
 def for_each(
-    members: Sequence[Member],
-    work: Callable[[Member], None],
+    members: Sequence[_Item],
+    work: Callable[[_Item], None],
     width: int,
     tell: Callable[[int], None],
     abort: Callable[[], None],
@@ -60,3 +68,24 @@ def for_each(
             all_done.wait(_TICK_S)
         raise
     tell(len(done))
+
+
+def ask_each(members: Sequence[_Item], ask: Callable[[_Item], _Found]) -> list[_Found]:
+    """Return the answer for each member, or raise the first failure once all have been asked.
+
+    The standard thread pool would not do: it takes no work once the main thread has ended.
+    """
+    answers: dict[int, _Found] = {}
+    failures: list[Exception] = []
+
+    def work(index: int) -> None:
+        try:
+            answers[index] = ask(members[index])
+        except Exception as error:
+            failures.append(error)
+
+    if indices := range(len(members)):
+        for_each(indices, work, widest(len(members)), lambda _: None, lambda: None)
+    if failures:
+        raise failures[0]
+    return [answers[index] for index in indices]

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -187,3 +188,22 @@ def test_the_accelerator_through_a_process(world):
     assert process.status().kept_bytes >= 32 * MIB
     process.prepare(release=True)
     assert process.status().kept_bytes == 0
+
+
+@pytest.mark.parametrize("backend", ["pipe", "api"])
+@pytest.mark.parametrize("setting", ["atexit.register(cycle)", "Thread.start = refuse; cycle()"])
+def test_a_job_needs_no_new_thread_and_works_while_python_exits(world, backend, setting):
+    code = f"""
+import atexit, ckptscope
+from threading import Thread
+def refuse(_):
+    raise RuntimeError("can't start new thread")
+def cycle():
+    job = ckptscope.Job([{world.start(mib=1).pid}], backend="{backend}")
+    with job.suspended():
+        print(job.state())
+    print(job.state())
+{setting}
+"""
+    done = world.run([sys.executable, "-c", code])
+    assert done.stdout.split() == ["checkpointed", "running"], done.stderr
