@@ -11,11 +11,12 @@ from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import NoProcess
 from ckptscope.checkpoint.host.log import WARNING, log
-from ckptscope.checkpoint.transition import operations
+from ckptscope.checkpoint.transition import arguments, operations
 from ckptscope.checkpoint.transition.observer import Observer, ProgressCallback
 from ckptscope.checkpoint.transition.result import Result
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import UsageError
+from ckptscope.text import folder_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class Job:
         backend: str | None = None,
         progress: ProgressCallback | None = None,
     ) -> None:
+        if isinstance(pids, str | bytes) or not isinstance(pids, Iterable):
+            raise UsageError(f"Give a job's pids as a list, such as [4121], and not as {pids!r}.")
         self._roots = [self._client_for(pid, backend) for pid in pids]
         if not self._roots:
             raise UsageError("A job needs at least one process.")
@@ -138,7 +141,7 @@ class Job:
         With `keep_context`, processes on the direct path are parked instead: their memory leaves
         the GPU and their contexts stay. With `store`, the images go to that folder.
         """
-        folder = None if store is None else os.path.abspath(store)
+        folder = None if store is None else os.path.abspath(folder_name(store))
         with self._transition("suspend", timeout_ms, cancel=cancel) as run:
             if self._tree:
                 run.log.add_facts(fellows=[client.identity for client in self._clients])
@@ -172,6 +175,7 @@ class Job:
     @contextmanager
     def suspended(self, timeout_ms: int = DEFAULT_TIMEOUT_MS, *, wait: float = 0) -> Iterator[None]:
         """Keep the job off the GPU during the block. It runs afterwards, however that ends."""
+        arguments.wait(wait)
         self.suspend(timeout_ms)
         try:
             yield

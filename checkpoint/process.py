@@ -52,7 +52,7 @@ class Process:
         If `timeout_ms` passes first, the process keeps running. Otherwise it stays locked until
         somebody unlocks it.
         """
-        with self._one_step("lock", timeout_ms=timeout_ms or 0, cancel=cancel) as run:
+        with self._one_step("lock", timeout_ms=timeout_ms, cancel=cancel) as run:
             run.log.wants_guardian = False  # our death would leave it nothing to do
             run.lock(run.members)
         return run.result

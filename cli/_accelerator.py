@@ -29,7 +29,7 @@ def configure(parser: ArgumentParser) -> None:
         help="what exceeds --max-ram goes to a private file here",
     )
     add("--max-ram", type=_arguments.size, metavar="SIZE", help="the most that an image may take")
-    add("--store", type=Path, metavar="DIR", help="images go to a store here, and not to RAM")
+    add("--store", metavar="DIR", help="images go to a store here, and not to RAM")
 
 
 def options(args: Namespace, direct: bool = False) -> Options:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptscope.checkpoint.host import target_files
 from ckptscope.errors import Error, UsageError
-from ckptscope.text import MIB, parse_size, size
+from ckptscope.text import MIB, folder_name, parse_size, size
 
 MIN_MAX_RAM = 64 * MIB
 _LONGEST_PATH = 799  # the shim's room for one, in shims/base/settings.h
@@ -36,8 +36,12 @@ class Options:
     direct: bool = False
 
     def __post_init__(self) -> None:
-        if self.threads is not None and not (isinstance(self.threads, int) and self.threads > 0):
+        is_count = type(self.threads) is int and 0 < self.threads < 1 << 32
+        if self.threads is not None and not is_count:
             raise UsageError(f"{self.threads!r} is not a number of threads. Give 1 or more.")
+        for field in ("spill", "store"):
+            if (folder := getattr(self, field)) is not None:
+                object.__setattr__(self, field, folder_name(folder))
         if (self.spill is None) != (self.max_ram is None):
             raise UsageError("A spill folder and a limit on RAM go together. Give both or neither.")
         if self.max_ram is not None and byte_count(self.max_ram) < MIN_MAX_RAM:
@@ -63,9 +67,9 @@ class Options:
         """
         return {
             "CKPTSCOPE_FAST": "1",
-            "CKPTSCOPE_KEEP": str(int(self.keep)),
+            "CKPTSCOPE_KEEP": "1" if self.keep else "0",
             "CKPTSCOPE_THREADS": str(self.threads or 0),
-            "CKPTSCOPE_SKIP_ZEROS": str(int(self.skip_zeros)),
+            "CKPTSCOPE_SKIP_ZEROS": "1" if self.skip_zeros else "0",
             "CKPTSCOPE_MAX_RAM": str(byte_count(self.max_ram) if self.max_ram else 0),
             "CKPTSCOPE_SPILL": _checked_spill_folder(Path(self.spill), pid) if self.spill else "",
             "CKPTSCOPE_STORE": _checked_store(Path(self.store), pid) if self.store else "",

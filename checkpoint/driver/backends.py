@@ -16,7 +16,7 @@ def requested(name: str | None) -> str | None:
     name = name or os.environ.get("CKPTSCOPE_BACKEND") or None
     if name not in (None, *NAMES):
         raise UsageError(f"{name!r} is not a backend. Use pipe or api, or unset CKPTSCOPE_BACKEND.")
-    return name
+    return name and NAMES[NAMES.index(name)]  # not a caller's enum: a guardian reads only literals
 
 
 def _is_version(word: str) -> bool:

@@ -11,7 +11,6 @@ from ckptscope.checkpoint.driver.protocol import SHIM_LIBRARY, Action, Op, comma
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import DriverError, NoProcess, Overdue
 from ckptscope.checkpoint.host import procfs
-from ckptscope.errors import UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,12 +18,6 @@ if TYPE_CHECKING:
 
 GRACE_S = 1.0  # how long the driver may outlast a lock's timeout before we stop waiting
 _STARVED_S = 5.0
-
-
-def check_timeout(timeout_ms: int | None) -> int:
-    if not 0 <= (timeout_ms or 0) < 1 << 32:
-        raise UsageError("The timeout must be from 0 to 4294967295 ms.")
-    return timeout_ms or 0
 
 
 class Client:

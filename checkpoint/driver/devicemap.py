@@ -9,7 +9,7 @@ DeviceMap = str | Mapping[str, str]
 
 
 def uuid_bytes(text: str) -> bytes:
-    digits = text.strip().lower().removeprefix("gpu-").replace("-", "")
+    digits = str(text).strip().lower().removeprefix("gpu-").replace("-", "")
     if len(digits) != 32 or digits.strip("0123456789abcdef"):
         raise UsageError(f"{text!r} is not a GPU's UUID. `nvidia-smi -L` lists them.")
     return bytes.fromhex(digits)
@@ -30,8 +30,10 @@ def parse(device_map: DeviceMap | None) -> dict[bytes, bytes]:
         if any(len(pair) != 2 for pair in split):
             raise UsageError("Write a device map as OLD_UUID=NEW_UUID, with commas between pairs.")
         named = [(old, new) for old, new in split]
-    else:
+    elif isinstance(device_map, Mapping):
         named = device_map.items()
+    else:
+        raise UsageError('Give a device map as "OLD_UUID=NEW_UUID,..." or as a dict of UUIDs.')
     pairs = [(uuid_bytes(old), uuid_bytes(new)) for old, new in named]
     if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         raise UsageError("The device map names a GPU twice on one side. Name each once.")

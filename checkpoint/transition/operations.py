@@ -23,7 +23,7 @@ def suspend(
     run.lock(run.among(State.RUNNING))
     run.check_cancelled()
     # From here on a guardian finishes it: the memory that is given up may be taken at once.
-    run.log.add_facts(finish=("suspend", force, keep_context, store))
+    run.log.add_facts(finish=("suspend", bool(force), bool(keep_context), store))
     if keep_context:
         run.park(run.among(State.LOCKED))
     else:
@@ -41,7 +41,7 @@ def resume(
     Once the restore has begun it is not cancelled: finishing is the quickest way to a sound state.
     """
     run.check_cancelled()
-    run.log.add_facts(finish=("resume", dict(pairs), force))
+    run.log.add_facts(finish=("resume", dict(pairs), bool(force)))
     run.restore(run.among(*AWAY), pairs, force, wait_s)
     run.let_run(run.among(State.LOCKED))
 

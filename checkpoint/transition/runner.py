@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from ckptscope.checkpoint.driver import hold
-from ckptscope.checkpoint.driver.client import Client, check_timeout
+from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import Busy, Cancelled, NoProcess, Refused
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.host.log import INFO, WARNING, log
-from ckptscope.checkpoint.transition import steps
+from ckptscope.checkpoint.transition import arguments, steps
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.checkpoint.transition.observer import Observer
 from ckptscope.checkpoint.transition.result import Result
@@ -58,16 +58,17 @@ class Transition(Stepper):
         outlives_members: bool = False,
     ) -> None:
         members = [Member(client) for client in clients]
-        sequential = sequential or (len(members) > 1 and _in_a_launched_job(members))
+        sequential = bool(sequential) or (len(members) > 1 and _in_a_launched_job(members))
         super().__init__(
             UndoLog(members, sequential=sequential, outlives_members=outlives_members), observer
         )
         self.verb = verb
         self.result = Result(verb, 0.0, {}, ())
-        self._timeout_ms = check_timeout(timeout_ms)
-        self._patience_s = wait_s + (
-            hold.PATIENCE_S if timeout_ms is None else timeout_ms / 1000 or math.inf
+        self._timeout_ms = arguments.timeout(timeout_ms)
+        self._patience_s = arguments.wait(wait_s) + (
+            hold.PATIENCE_S if timeout_ms is None else self._timeout_ms / 1000 or math.inf
         )
+        arguments.check_event(cancel)
         self._cancel, self._is_job = cancel, is_job
         self._signals = Deferred(self.observer.interrupted)
         self._holding = ExitStack()

@@ -108,7 +108,7 @@ def _perform(operation: str, pid: int, given: dict[str, str]) -> None:
 
     process, force = Process(pid), _is_forced()
     if operation == "lock":
-        process.lock(_number(given, "--timeout", 0))
+        process.lock(_number(given, "--timeout", 0) if "--timeout" in given else None)
     elif operation == "checkpoint":
         process.checkpoint(force=force)
     elif operation == "restore":

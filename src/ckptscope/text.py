@@ -1,4 +1,6 @@
-"""Sizes, times and untrusted text, as people read and type them."""
+"""Sizes, times, folders and untrusted text, as people read and type them."""
+
+import os
 
 from ckptscope.errors import UsageError
 
@@ -35,6 +37,14 @@ def parse_size(text: str) -> int:
     if not 0 < size < 1 << 63:
         raise UsageError(f"{text!r} is not a size. Write one such as 512MiB or 8GiB.")
     return size
+
+
+def folder_name(given: object) -> str:
+    """Return a folder's path as text. An empty one, as from an unset variable, is refused."""
+    name = os.fsdecode(given) if isinstance(given, str | bytes | os.PathLike) else ""
+    if not name or "\0" in name:
+        raise UsageError(f"{given!r} is not the name of a folder. Give its path.")
+    return name
 
 
 def size(count: float) -> str:
