@@ -57,7 +57,10 @@ def add_stepped_target(parser: ArgumentParser) -> None:
 def reported(args: Namespace, step: str) -> Iterator[Process]:
     """The process. With `--json`, its row is printed however the block ends."""
     from ckptscope.checkpoint.process import Process
+    from ckptscope.interrupts import treat_all_as_ctrl_c
 
+    if args.json:  # otherwise the signal itself ends us, once the process can be left
+        treat_all_as_ctrl_c()
     process = Process(args.pid, backend=args.backend)
     try:
         with progress_bar(step):

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from ckptscope.checkpoint.accelerator.attach import find_shim, shim_status
 from ckptscope.checkpoint.accelerator.options import Size, byte_count
-from ckptscope.checkpoint.driver import control, store
+from ckptscope.checkpoint.driver import control, results, store
 from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.errors import NoRoom, Refused
 from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.host.log import INFO, log
+from ckptscope.errors import Error
 from ckptscope.text import MIB, size
 
 _BEYOND_FOOTPRINT = 16 * MIB  # the driver maps about 10 MiB more than NVML reports
@@ -70,7 +71,9 @@ def await_background(pid: int) -> control.ShimStatus:
     return status
 
 
-def _refusal(pid: int, what: str, why: str, status: control.ShimStatus) -> Refused:
+def _refusal(pid: int, what: str, why: str, status: control.ShimStatus) -> Error:
+    if status.guard.ruined:
+        return results.ruined(pid)
     problem = f"Cannot {what} in process {pid}: {why}."
     if status.staging_bytes or status.direct.away:
         return Refused(

@@ -247,4 +247,5 @@ def read_tree(pid: int) -> list[Status]:
         return None
 
     with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-        return [*filter(None, pool.map(if_alive, service.members([pid], tree=True)))]
+        found = [*filter(None, pool.map(if_alive, service.members([pid], tree=True)))]
+    return found or [read(pid)]  # which says why there is none

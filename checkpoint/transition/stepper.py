@@ -73,7 +73,9 @@ class Stepper:
         return bool(is_loss)
 
     def lock(self, members: Sequence[Member], timeout_ms: int | None = None) -> None:
-        self._step("lock", members, lambda m: m.client.lock(timeout_ms or 0, self.is_cancelled))
+        self._step(
+            "lock", members, lambda m: steps.lock(m.client, timeout_ms or 0, self.is_cancelled)
+        )
 
     def checkpoint(self, members: Sequence[Member], force: bool = False) -> None:
         if not members:
@@ -102,6 +104,7 @@ class Stepper:
         """Have the processes' images go to a store. `store` completes that after the checkpoint."""
         from ckptscope.checkpoint.driver import store
 
+        self.run("query", members, lambda member: steps.check_can_store(member.client))
         self.log.guard()
         self.log.add_facts(chose_store=True)
         self.run("query", members, lambda member: store.choose(member.pid, folder))

@@ -34,6 +34,17 @@ def _act(client: Client, action: Action, pairs: Mapping[bytes, bytes] | None = N
         raise failures.interpret(client, action, error) from None
 
 
+def lock(client: Client, timeout_ms: int, give_up: GiveUp) -> None:
+    try:
+        client.lock(timeout_ms, give_up)
+    except DriverError as error:
+        if error.code != "wrong_state":
+            raise
+        from ckptscope.checkpoint.transition import failures
+
+        raise failures.interpret(client, Action.LOCK, error) from None  # it may be parked or ruined
+
+
 def checkpoint(client: Client, gpus: Sequence[Gpu], **circumstances: object) -> None:
     """`gpus` is as they were once the process was locked. See `needs.record` for the rest."""
     from ckptscope.checkpoint.admission import needs
@@ -43,7 +54,29 @@ def checkpoint(client: Client, gpus: Sequence[Gpu], **circumstances: object) -> 
         needs.record(client, gpus, **circumstances)
 
 
+def _needs_the_pipe(client: Client, doing: str) -> Refused:
+    return Refused(
+        f"Cannot {doing} {client.pid}: that is an order to the shim, which takes them only by the "
+        "pipe backend. Nothing was changed. `ckptscope protocol check` verifies a new driver.",
+        options=["backend"],
+    )
+
+
+def _understands_pipe(client: Client) -> bool:
+    """An order is harmless on any pipe that we understand, so the backend need not be that."""
+    from ckptscope.checkpoint.driver import backends
+
+    return "pipe" in (client.backend, backends.choose(client.pid))
+
+
+def check_can_store(client: Client) -> None:
+    if not _understands_pipe(client):
+        raise _needs_the_pipe(client, "store the image of")
+
+
 def check_can_park(client: Client) -> None:
+    if client.backend != "pipe":
+        raise _needs_the_pipe(client, "keep the context of")
     direct = shim.direct if (shim := client.shim()) else None
     if direct and direct.enabled and not direct.why_not:
         return
@@ -82,10 +115,9 @@ def restore(client: Client, state: State, pairs: Mapping[bytes, bytes], force: b
 
 
 def _pass_the_guard(client: Client) -> None:
-    """The order is harmless on any pipe that we understand, so the backend does not matter."""
-    from ckptscope.checkpoint.driver import backends, control, guard_status
+    from ckptscope.checkpoint.driver import control, guard_status
 
-    if control.is_loaded(client.pid) and "pipe" in (client.backend, backends.choose(client.pid)):
+    if control.is_loaded(client.pid) and _understands_pipe(client):
         control.ask_shim(client.pid, guard_status.FORCE)
 
 

@@ -34,6 +34,8 @@ def test_parking_and_each_way_out_of_it(world, target):
     assert world.ckptscope("state", "--pid", target.pid).stdout == "parked\n"
     assert world.run([UTILITY, "--get-state", "--pid", target.pid]).stdout == "locked\n"
     assert actions(world, target) == ["lock"]
+    row = json.loads(world.ckptscope("lock", "--pid", target.pid, "--json", status=1).stdout)
+    assert (row["state"], row["code"]) == ("parked", "wrong_state")
     job, process = Job([target.pid]), Process(target.pid)
     for ways in ([job.resume], [process.toggle], [process.unlock], [job.suspend, job.resume]):
         job.suspend(keep_context=True)

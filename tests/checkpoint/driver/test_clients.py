@@ -144,3 +144,11 @@ def test_an_unknown_driver_is_driven_without_our_pipe_client(world, on_driver):
     assert world.ckptscope("state", "--pid", target.pid, env=forced).stdout == "running\n"
     wrong = world.ckptscope("state", "-p", target.pid, env={"CKPTSCOPE_BACKEND": "x"}, status=2)
     assert "not a backend" in wrong.stderr
+
+
+def test_the_shim_gets_no_orders_on_a_pipe_that_we_do_not_know(world, on_driver, disk):
+    target = on_driver("615.10")
+    for option in (["--store", disk], ["--keep-context"]):
+        said = world.ckptscope("suspend", "--pid", target.pid, *option, status=1).stderr
+        assert "only by the pipe backend" in said
+    assert actions(world, target) == [] and not [*disk.iterdir()]

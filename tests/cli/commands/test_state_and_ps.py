@@ -70,6 +70,8 @@ def test_a_ruined_process_is_failed_everywhere(world, under, tmp_path):
     assert answer(world, "status", "--pid", target.pid)["state"] == "failed"
     assert world.run([UTILITY, "--get-state", "--pid", target.pid]).stdout == "failed\n"
     assert json.loads(ps(world, [target], "--json"))[0]["state"] == "failed"
+    if under:
+        assert answer(world, "prepare", "--pid", target.pid, status=1)["code"] == "ruined"
     found = answer(world, "doctor", "--pid", target.pid, status=1)
     assert any(f["level"] == "blocker" and f["check"] == "process" for f in found)
     assert "fits" not in str(found)
@@ -108,6 +110,21 @@ def test_failures_are_json_with_a_code(world):
     assert [*answer(world, "toggle", "--pid", target.pid)["steps"]] == ["lock", "checkpoint"]
     world.set("capacity", MIB)
     assert codes("resume", "--pid", target.pid) == codes("restore", "-p", target.pid) == ["no_room"]
+
+
+def test_a_step_that_is_told_to_stop_says_so_in_json(world):
+    target = world.start(mib=1)
+    world.faults("hold-lock")
+    client = world.popen([*CKPTSCOPE, "toggle", "--pid", target.pid, "--json"])
+    world.holding()
+    client.terminate()
+    assert json.load(client.stdout)["code"] == "cancelled" and client.wait() == 130
+
+
+def test_the_status_of_a_tree_that_has_died_is_a_failure(world):
+    (target := world.start(mib=1)).popen.kill()
+    wait_for(lambda: procfs.threads(target.pid) == [target.pid])
+    assert answer(world, "status", "--tree", "--pid", target.pid, status=1)["code"] == "not_found"
 
 
 def test_the_state_of_a_tree(world):
