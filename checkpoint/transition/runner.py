@@ -79,12 +79,7 @@ class Transition(Stepper):
         self._began = time.monotonic()
         self._signals.__enter__()
         try:
-            self._holds = self._holding.enter_context(
-                hold.holding_each(self._open(), self._is_over)
-            )
-            self.count("wait", time.monotonic() - self._began)
-            for member in self.members:
-                member.hold = self._holds.get(member.pid)
+            self._take_holds()
             self.run("query", self.among(State.UNKNOWN), self._survey)
             if self.failures:
                 raise self.failures[0]
@@ -156,6 +151,17 @@ class Transition(Stepper):
     def _is_over(self) -> bool:
         return self.is_cancelled() or time.monotonic() - self._began > self._patience_s
 
+    def _take_holds(self) -> None:
+        try:
+            holding = hold.holding_each(self._open(), self._is_over)
+            self._holds = self._holding.enter_context(holding)
+        except Busy:
+            self.check_cancelled()
+            raise
+        self.count("wait", time.monotonic() - self._began)
+        for member in self.members:
+            member.hold = self._holds.get(member.pid)
+
     def _open(self) -> Iterator[hold.Hold]:
         for member in self.members:
             try:
@@ -202,6 +208,9 @@ class Transition(Stepper):
     def _conclude(self, error: BaseException | None) -> BaseException | None:
         """Make the result, and return the error that the operation ends with."""
         error = error or next(iter(self.losses), None)
+        for member in self.members if isinstance(error, Cancelled) else ():
+            if isinstance(member.error, Busy):  # it was we who stopped waiting
+                member.error = error
         if error and not any(member.error for member in self.members):
             named = error.pids if isinstance(error, Error) else ()
             for member in [m for m in self.members if m.pid in named] or self.members:

@@ -231,7 +231,7 @@ class Stepper:
         else:
             parallel.for_each(members, attempt, width, tell, abort)
         if failures := self.failures[known:]:
-            if not self._is_undoing and isinstance(failures[0], Overdue):
+            if not self._is_undoing and isinstance(failures[0], Busy):
                 self.check_cancelled()
             raise failures[0]
 

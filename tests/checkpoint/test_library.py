@@ -139,7 +139,16 @@ def test_another_thread_cancels_a_suspend(world, step):
             outcome.exception(30)
         world.faults(pid=targets[0].pid)
         assert isinstance(outcome.exception(30), Cancelled)
+    assert {row.get("code") for row in job.report} - {None} == {"cancelled"}
     assert settled_states(*targets) == ["running"] * 2
+
+
+def test_a_cancelled_wait_for_another_client_is_not_called_busy(world):
+    job, cancel = job_of([target := world.start(mib=1)]), threading.Event()
+    cancel.set()
+    with job_of([target]).locked(), ThreadPoolExecutor(1) as pool:
+        assert isinstance(pool.submit(job.resume, cancel=cancel).exception(30), Cancelled)
+    assert job.report[0]["code"] == "cancelled"
 
 
 def test_another_thread_cancels_a_wait_for_room(world, monkeypatch):
