@@ -8,13 +8,13 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 
-from ckptscope.checkpoint.host import cgroups, nvml, procfs
+from ckptscope.checkpoint.driver import backends
+from ckptscope.checkpoint.host import nvml, procfs, resources
 from ckptscope.tracer.capture.meta import Conditions, Meta, TracedProcess, checked_meta
 
 _VERSION = r"([0-9]{3,4}(?:\.[0-9]{1,4}){1,2})"
 # libcuda holds its version in the name of a file that it reads.
 _VERSION_INSIDE = re.compile(f"/nvidia-application-profiles-{_VERSION}-rc".encode())
-_HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 
 def _find(pattern: str, path: str) -> str | None:
@@ -28,8 +28,7 @@ def _one_each(values: Iterable[str | None]) -> str:
 
 def _huge_pages(pid: int) -> str | None:
     """Return the machine's setting, or `never` if the process has opted out of it."""
-    opted_out = _find(r"THP_enabled:\s*(\d)", f"/proc/{pid}/status") == "0"
-    return "never" if opted_out else _find(r"\[(\w+)\]", _HUGE_PAGES)
+    return "never" if resources.is_denied_huge_pages(pid) else resources.huge_page_mode()
 
 
 def describe() -> Meta:
@@ -38,8 +37,7 @@ def describe() -> Meta:
     facts = {
         "tool": f"ckptscope {version('ckptscope')}",
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "driver": nvml.driver_version()
-        or _find(r" (\d{3}\.[\d.]+) ", "/proc/driver/nvidia/version"),
+        "driver": nvml.driver_version() or backends.module_version(),
         "gpu": _one_each(gpu.name for gpu in gpus),
         "link": _one_each(gpu.link for gpu in gpus),
         "cpu": _find(r"model name\s*: (.*)", "/proc/cpuinfo"),
@@ -54,8 +52,7 @@ def conditions(pids: Sequence[int]) -> Conditions:
     """Return the fewest cores that any of the processes may use, and if all get huge pages."""
     found: Conditions = {}
     with suppress(OSError, ValueError):
-        cores = [len(os.sched_getaffinity(pid)) for pid in pids]
-        found["cores"] = min(*cores, *(cgroups.quota_cores(pid) or cores[0] for pid in pids))
+        found["cores"] = min(map(resources.usable_cores, pids))
     if None not in (settings := [_huge_pages(pid) for pid in pids]):
         found["huge_pages"] = "never" not in settings
     return found
@@ -84,7 +81,7 @@ def _libcuda_version(pid: int, path: str) -> str | None:
     root = f"/proc/{pid}/root"
     with suppress(OSError):
         if not os.path.samefile(root, "/"):  # in a container, our file of that name is another
-            return _find(rf"/libcuda\.so\.{_VERSION}", f"/proc/{pid}/maps")
+            return backends.libcuda_version(pid) or None
     return version_in_name(path) or version_inside(path)
 
 

@@ -16,14 +16,9 @@ Loan = tuple[int, int | None, dict[str, str]]
 _RETRY_S = 1.0
 
 
-def _start_time(pid: int) -> int | None:
-    found = procfs.stat(pid)
-    return found.started if found else None
-
-
 def _put_back(pid: int, started: int | None, message: dict[str, str]) -> None:
     with suppress(NoProcess, NotCuda):
-        if started is not None and _start_time(pid) == started:
+        if started is not None and procfs.start_time(pid) == started:
             control.ask_shim(pid, message)
 
 
@@ -57,5 +52,5 @@ class Loans:
 
     def add(self, pid: int, message: Mapping[str, str]) -> None:
         """Call this before making the change that `message` undoes."""
-        self._loans.append((pid, _start_time(pid), dict(message)))
+        self._loans.append((pid, procfs.start_time(pid), dict(message)))
         self._guardian.add(self._loans[-1])

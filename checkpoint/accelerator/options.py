@@ -1,18 +1,16 @@
 """The accelerator's options, checked and turned into the shim's settings."""
 
-import ctypes
 import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptscope.checkpoint.host import target_files
+from ckptscope.checkpoint.host import resources, target_files
 from ckptscope.errors import Error, UsageError
 from ckptscope.text import MIB, folder_name, parse_size, size
 
 MIN_MAX_RAM = 64 * MIB
 _LONGEST_PATH = 799  # the shim's room for one, in shims/base/settings.h
-_IN_MEMORY = (0x01021994, 0x858458F6)  # statfs types: tmpfs and ramfs
 
 Folder = str | os.PathLike[str]
 Size = int | str
@@ -77,12 +75,6 @@ class Options:
         }
 
 
-def _file_system_type(fd: int) -> int:
-    answer = (ctypes.c_ulong * 32)()
-    ctypes.CDLL(None).fstatfs(fd, answer)
-    return int(answer[0]) & 0xFFFFFFFF
-
-
 def _shares_our_files(pid: int | None) -> bool:
     return pid is None or target_files.sees_our_files(pid)
 
@@ -104,7 +96,7 @@ def _try_writing(folder: Path, pid: int | None, purpose: str) -> tuple[str, bool
         stack.callback(os.close, fd)
         if len(os.fsencode(folder)) > _LONGEST_PATH:
             raise Error(f"Cannot {purpose} {folder}: its path is too long. Use a shorter one.")
-        return str(folder), _file_system_type(fd) in _IN_MEMORY
+        return str(folder), resources.is_in_memory(fd)
 
 
 def _checked_spill_folder(folder: Path, pid: int | None) -> str:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import stat
 
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host import procfs, resources
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
-_IN_MEMORY = (0x01021994, 0x858458F6)  # statfs types: tmpfs and ramfs
 _CAP_DAC_OVERRIDE = 1 << 1
 
 
@@ -39,12 +37,6 @@ def _may_write(status: dict[str, str], folder: os.stat_result) -> bool:
     return folder.st_mode & needed == needed
 
 
-def _is_in_memory(fd: int) -> bool:
-    answer = (ctypes.c_ulong * 32)()
-    ctypes.CDLL(None).fstatfs(fd, answer)
-    return answer[0] & 0xFFFFFFFF in _IN_MEMORY
-
-
 def disk_for(pid: int, folder: str, length: int) -> Disk | str:
     """Return the disk on which the process can make a file of that length, or why it cannot."""
     status = procfs.status(pid)
@@ -60,7 +52,7 @@ def disk_for(pid: int, folder: str, length: int) -> Disk | str:
     except OSError as error:
         return f"no file can be made in its spill folder ({error.strerror})"
     try:
-        if _is_in_memory(fd):
+        if resources.is_in_memory(fd):
             return "its spill folder is itself in memory"
         disk = os.statvfs(fd)
         return Disk(f"disk {os.fstat(fd).st_dev}", disk.f_bavail * disk.f_frsize)

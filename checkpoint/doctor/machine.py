@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ckptscope.checkpoint.doctor.finding import Finding, ok, unknown, warning
-from ckptscope.checkpoint.host import cgroups, nvml, procfs
+from ckptscope.checkpoint.host import nvml, procfs, resources
 
 LEAVE_MIG = "Use a whole GPU. `nvidia-smi -mig 0` ends the split, once nothing runs there."
 _ENOUGH_CORES = 8  # with 4 the copy reaches less than half the rate that it has with 15
-_HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 
 def _gpu(gpu: nvml.Gpu, setup: nvml.Setup) -> Iterator[Finding]:
@@ -38,14 +37,14 @@ def _gpu(gpu: nvml.Gpu, setup: nvml.Setup) -> Iterator[Finding]:
 
 
 def huge_pages(pid: int) -> Finding:
-    mode = procfs.read(_HUGE_PAGES).partition("[")[2].partition("]")[0]
+    mode = resources.huge_page_mode()
     if mode not in ("always", "madvise"):
         return warning(
             "huge-pages",
             "Transparent huge pages are off, so the staging buffer is slower to map.",
-            f"Write `madvise` to {_HUGE_PAGES}.",
+            f"Write `madvise` to {resources.HUGE_PAGES}.",
         )
-    if procfs.status(pid).get("THP_enabled") == "0":
+    if resources.is_denied_huge_pages(pid):
         who = "Programs started from here inherit" if pid == os.getpid() else f"Process {pid} has"
         return warning(
             "huge-pages",
@@ -55,13 +54,8 @@ def huge_pages(pid: int) -> Finding:
     return ok("huge-pages", f"Mode {mode}.")
 
 
-def usable_cores(pid: int) -> int:
-    allowed = len(os.sched_getaffinity(pid))
-    return min(allowed, cgroups.quota_cores(pid) or allowed)
-
-
 def _cores(pid: int) -> Finding:
-    if (count := usable_cores(pid)) >= _ENOUGH_CORES:
+    if (count := resources.usable_cores(pid)) >= _ENOUGH_CORES:
         return ok("cores", f"{count} usable.")
     return warning(
         "cores",

@@ -10,7 +10,7 @@ from ckptscope.checkpoint.doctor.member import Member
 from ckptscope.checkpoint.driver import glance, guard_status
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.host import nvml
+from ckptscope.checkpoint.host import nvml, resources
 
 _PATIENCE_S = 5.0
 
@@ -76,4 +76,4 @@ def examine(
     yield from holdings.examine(pid, member.state, len(used))
     if image and not (member.shim and member.shim.direct.enabled):
         setup = setups.get(used[0].number) if used else None
-        yield forecast.times(image, machine.usable_cores(pid), setup)
+        yield forecast.times(image, resources.usable_cores(pid), setup)

@@ -24,7 +24,7 @@ class Client:
     def __init__(self, pid: int, backend: str | None = None) -> None:
         self._backend = backends.requested(backend)
         self.pid = procfs.process_of(pid)
-        self.started = self._start_time()
+        self.started = procfs.start_time(self.pid)
         self.patience_s = PATIENCE_S
 
     @classmethod
@@ -131,7 +131,7 @@ class Client:
     def check_same_process(self) -> None:
         if self.started is None:
             raise procfs.no_such_process(self.pid)
-        if self._start_time() != self.started:
+        if procfs.start_time(self.pid) != self.started:
             raise NoProcess(f"Process {self.pid} has exited.")
 
     def has_exited(self) -> bool:
@@ -147,10 +147,6 @@ class Client:
         if state == State.CHECKPOINTED and marks.has_flag(self._reply_pipe()):
             return State.FAILED
         return state
-
-    def _start_time(self) -> int | None:
-        found = procfs.stat(self.pid)
-        return found.started if found else None
 
     def _ask(
         self,

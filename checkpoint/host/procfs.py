@@ -60,6 +60,11 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
     return Stat(name, fields[0], int(fields[1]), ticks, int(fields[19]), is_ending)
 
 
+def start_time(pid: int) -> int | None:
+    found = stat(pid)
+    return found.started if found else None
+
+
 def status(pid: int) -> dict[str, str]:
     pairs = (line.partition(":") for line in lines(f"/proc/{pid}/status"))
     return {key: value.strip() for key, _, value in pairs}
