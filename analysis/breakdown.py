@@ -84,6 +84,14 @@ class Breakdown:
         return steps
 
     @property
+    def transfer_ns(self) -> int:
+        """The time for which the direct path was transferring, in any rank of a job."""
+        transfers = self.steps[self.steps["request"] == Step.TRANSFER]
+        starts, ends = (transfers[edge].astype(np.int64) for edge in ("start_ns", "end_ns"))
+        reached = np.maximum.accumulate(np.append(0, ends))
+        return int((reached[1:] - np.maximum(starts, reached[:-1])).sum())
+
+    @property
     def direct(self) -> DirectBytes:
         done = self.steps[self.steps["ret"] >= 0]
         total = int(done["length"][np.isin(done["request"], (Step.UNMAP, Step.MAP))].sum())

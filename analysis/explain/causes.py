@@ -86,6 +86,11 @@ class Scene:
     def name(self) -> str:
         return self.costs.phase.phase.name
 
+    @property
+    def is_stock(self) -> bool:
+        """One rank may have had the driver's own path while the rest of its job did not."""
+        return self.costs.phase.mode == "stock"
+
     def usual(self, measure: Callable[[Costs], float]) -> float:
         return usual(map(measure, self.siblings))
 
@@ -122,7 +127,7 @@ def _faults(scene: Scene) -> Finding:
     memory = text.size(phase.staging_bytes)
     against = scene.against(lambda costs: costs.ns[Cost.FAULTS], text.duration)
     evidence = f"{verb} {memory} in the {scene.name} took {text.duration(spent_ns)}{against}."
-    if scene.cycle.mode != "stock" and scene.huge_pages is False:
+    if not scene.is_stock and scene.huge_pages is False:
         return Finding("no_huge_pages", f"{evidence} The process gets no transparent huge pages.")
     return Finding("page_faults", evidence)
 
@@ -161,7 +166,7 @@ def _copy(scene: Scene) -> Finding:
             else ". The link was not measured, so the loss is an upper estimate."
         )
         few = "few_cores" if threads < ENOUGH_THREADS else "slow_copy"
-        kind = "stock_path" if scene.cycle.mode == "stock" else few
+        kind = "stock_path" if scene.is_stock else few
         if kind == "slow_copy" and scene.cycle.mode == "direct" and scene.name != "restore":
             kind = "no_huge_pages" if scene.huge_pages is False else "page_faults"
             evidence += " With no kept copy, the transfer faults in its host memory as it goes."

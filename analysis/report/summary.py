@@ -255,7 +255,7 @@ def direct_table(found: Comparison) -> Table:
             text.size(direct.zeros),
             text.size(direct.unchanged),
             f"{text.size(direct.moved)} ({direct.moved / direct.total:.0%})",
-            text.rate(direct.moved * 1e9 / ns) if (ns := phase.parts_ns["transfer"]) else "-",
+            text.rate(direct.moved * 1e9 / ns) if (ns := phase.transfer_ns) else "-",
             text.size(phase.copied_bytes),
         ]
         for cycle in shown_cycles(found)

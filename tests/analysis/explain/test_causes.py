@@ -14,6 +14,7 @@ from ckptscope.decoders.names import Namer
 from ckptscope.nvheaders import tables
 from ckptscope.tracer import host
 from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Flag, Kind, Record
 from support.records import direct_order, rank_cycle, replied, timed_capture
 from support.standin import DATA, ROOT, compile_c
 
@@ -98,6 +99,15 @@ def test_a_rank_loses_the_job_only_the_time_for_which_it_is_waited_for(tmp_path)
     assert [(cause.pid, round(cause.lost_ns / 1e6)) for cause in felt.stands_out] == [(1, 600)]
     (alone,) = ckptscope.explain(path, cycle=4, pid=1)
     assert round(alone.stands_out[0].lost_ns / 1e6) == 200
+
+
+def test_a_stock_rank_of_an_accelerated_job_is_not_told_to_get_more_cores(tmp_path):
+    stock = rank_cycle(2, 1, 96, (1, 300, 10, 1), apart_ms=1000)
+    copy = {"length": 96 << 20, "ret": 1, "start_ns": 1_001_000_001, "end_ns": 1_300_000_000}
+    stock[3] = Record(Kind.COPY, pid=2, tid=2, **copy)
+    fast = rank_cycle(1, 1, 16, apart_ms=1000, flags=Flag.ACCELERATED)
+    (one,) = ckptscope.explain(timed_capture(tmp_path / "c", stock, fast))
+    assert (one.mode, one.causes[0].kind, one.causes[0].pid) == ("fast", "stock_path", 2)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import pytest
 import ckptscope
 from ckptscope.checkpoint.driver import control
 from ckptscope.tracer.capture.reader import CaptureFile
+from ckptscope.tracer.capture.records import Kind, Record, Step
 from support import standin
 from support.records import direct_order, rank_cycle, timed_capture
 from support.standin import DATA, MIB, ROOT
@@ -76,6 +77,21 @@ def test_a_park_that_got_no_reply_is_still_a_park(tmp_path):
     path = timed_capture(tmp_path / "c", rank_cycle(1, 1, 1)[:2], direct_order(1, 10))
     phases = ckptscope.open(path).phases
     assert (phases.name.tolist(), phases.cycle.tolist()) == (["lock", "park"], [1, 1])
+
+
+def test_a_jobs_rate_is_over_the_time_for_which_any_rank_was_transferring(run, tmp_path):
+    def rank(pid, phase_ms, first_ms, last_ms):
+        records = rank_cycle(pid, 0.001, 1, (1, phase_ms, 10, 1), apart_ms=1000)
+        began, ended = ((1001 + ms) * 10**6 for ms in (first_ms, last_ms))
+        step = {"pid": pid, "tid": pid, "length": 1 << 30, "offset": 1 << 30, "end_ns": ended}
+        records[3:4] = [
+            Record(Kind.STEP, request=Step.TRANSFER, start_ns=began, **step),
+            Record(Kind.STEP, request=Step.UNMAP, start_ns=ended, **step),
+        ]
+        return records
+
+    path = timed_capture(tmp_path / "c", rank(1, 600, 0, 500), rank(2, 700, 100, 110))
+    assert "2.0 GiB (100%) 4.0 GiB/s" in " ".join(run("report", path).split())
 
 
 def test_real_direct_cycles_are_told_apart_and_are_quiet():
