@@ -98,7 +98,8 @@ def _print_phase(phase: PhaseDiff, title: str, verbose: bool) -> None:
     if a.duration_ns is not None and b.duration_ns is not None:
         facts.append(_pair(text.duration(a.duration_ns), text.duration(b.duration_ns)))
     if a.result != b.result:
-        facts.append(f"result {_pair(a.result, b.result)}")
+        results = ("no reply" if side.result is None else side.result for side in (a, b))
+        facts.append(f"result {_pair(*results)}")
     print(f"{title}: {'; '.join(facts)}")
     shown = [n for rank, n in enumerate(phase.names) if verbose or rank < _SLOWEST or not n.same]
     if shown:

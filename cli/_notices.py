@@ -10,12 +10,17 @@ from ckptscope.tracer.capture.reader import CaptureFile
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[CaptureFile]:
-    """Open a capture, and print its warnings: first those known at once, then those found in it."""
+def reading(path: Path, beside: CaptureFile | None = None) -> Iterator[CaptureFile]:
+    """Open a capture, and print its warnings: first those known at once, then those found in it.
+
+    The notice about its table is not repeated if the capture `beside` it had the same.
+    """
     capture = CaptureFile(path)
     driver = capture.meta.get("driver")
     told = capture.warnings
-    for message in filter(None, [*told, tables.notice(driver, tables.select(driver))]):
+    is_repeat = beside and beside.meta.get("driver") == driver
+    notice = None if is_repeat else tables.notice(driver, tables.select(driver))
+    for message in filter(None, [*told, notice]):
         note(message)
     yield capture
     for message in capture.warnings:

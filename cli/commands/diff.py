@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with reading(args.a) as a, reading(args.b) if args.b else nullcontext() as b:
+    with reading(args.a) as a, reading(args.b, a) if args.b else nullcontext() as b:
         diff = compare(a, b, selection(args), args.against)
     for warning in diff.warnings:
         note(warning)

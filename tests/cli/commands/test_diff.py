@@ -5,7 +5,16 @@ import ckptscope
 from ckptscope.analysis.diff.order import edits
 from ckptscope.checkpoint.driver.protocol import Action, Op
 from ckptscope.tracer.capture.records import Kind, Record
-from support.records import asked, capture_of, freed, made, replied, rewritten
+from support.records import (
+    asked,
+    capture_of,
+    freed,
+    made,
+    rank_cycle,
+    replied,
+    rewritten,
+    timed_capture,
+)
 from support.standin import DATA
 
 
@@ -97,3 +106,11 @@ def test_two_real_cycles_differ_only_in_time(run):
     assert [(p.a.cycle, p.b.cycle) for p in by_mode.phases] == [(2, 3), (5, 6), (8, 9)]
     run("diff", path, "--cycle", 3, status=2)
     assert "two cycles" in run.errors
+
+
+def test_a_notice_is_given_once_and_a_missing_result_in_words(run, tmp_path):
+    whole = rank_cycle(1, 1, 1)
+    a = timed_capture(tmp_path / "a", whole, driver="580.1")
+    b = timed_capture(tmp_path / "b", whole[:-1], driver="580.1")
+    assert "result 0 -> no reply" in run("diff", a, b)
+    assert run.errors.count("no table for driver 580.1") == 1
