@@ -10,7 +10,6 @@ from ckptscope import text
 from ckptscope.analysis.breakdown import ALL_PARTS, MOVING, PARTS
 from ckptscope.analysis.cycles import MODES, Comparison, Cycle, Mode
 from ckptscope.analysis.explain.explanation import Explanation, cycles_text
-from ckptscope.analysis.report.data import as_json as as_json
 from ckptscope.analysis.secrets import program_name, without_arguments
 from ckptscope.tracer import host
 from ckptscope.tracer.capture.meta import Meta

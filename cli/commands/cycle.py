@@ -15,7 +15,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ckptscope.analysis.cycles import Comparison
-from ckptscope.analysis.report import summary
+from ckptscope.analysis.report.data import as_json
 from ckptscope.checkpoint.accelerator.attach import cuda_processes
 from ckptscope.cli import _arguments, _workload
 from ckptscope.cli._output import note, print_json
@@ -121,7 +121,7 @@ def run(args: Namespace) -> None:
         _drive(args, command, output)
         found = Comparison(CaptureFile(output))
         if args.json:
-            print_json(summary.as_json(found))
+            print_json(as_json(found))
         else:
             print_summary(found)
         if args.report:

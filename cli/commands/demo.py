@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ckptscope.analysis.cycles import Comparison
-from ckptscope.analysis.report import summary
+from ckptscope.analysis.report.data import as_json
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import note, print_json
 from ckptscope.cli._summary import print_summary, write_report
@@ -52,7 +52,7 @@ def run(args: Namespace) -> None:
         )
     )
     if args.json:
-        print_json(summary.as_json(found) | {"recording": not live})
+        print_json(as_json(found) | {"recording": not live})
     else:
         print(f"{banner}\n\n" if banner else "", end="")
         print_summary(found)
