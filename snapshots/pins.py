@@ -28,7 +28,7 @@ class Pin(NamedTuple):
 
 def _clock_offset(pid: int | str) -> float:
     """Return the ticks that its time namespace adds to times since boot. CRIU makes one."""
-    for line in procfs.read(f"/proc/{pid}/timens_offsets").splitlines():
+    for line in procfs.lines(f"/proc/{pid}/timens_offsets"):
         clock, seconds, nanoseconds = line.split()
         if clock in ("boottime", str(time.CLOCK_BOOTTIME)):
             return (int(seconds) + int(nanoseconds) / 1e9) * os.sysconf("SC_CLK_TCK")

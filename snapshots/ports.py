@@ -53,7 +53,7 @@ def choose(files: Image, asked: Mapping[int, int]) -> dict[int, int]:
 
 def check_socket_names(files: Image) -> None:
     """CRIU would take a name away from the server that has it."""
-    rows = (line.split(None, 7) for line in procfs.read("/proc/net/unix").splitlines()[1:])
+    rows = (line.split(None, 7) for line in procfs.lines("/proc/net/unix")[1:])
     if taken := sorted(images.socket_names(files) & {row[7] for row in rows if len(row) > 7}):
         raise Refused(
             f"Its Unix socket {printable(taken[0])} is in use. Stop the program that has it, or "

@@ -3,9 +3,10 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
+
+from ckptscope.checkpoint.transition.parallel import ask_each
 
 # It gets the step, its bytes so far, and how many there will be, or 0 if that is unknown.
 Progress = Callable[[str, int, int], None]
@@ -32,16 +33,14 @@ def in_parallel(
     progress: Progress,
 ) -> list[_Result]:
     """Return the result of `work` for each item, in order."""
-    results, done, total = [], 0, sum(map(bytes_of, items))
-    pool = ThreadPoolExecutor(threads())
-    try:
-        for item, result in zip(items, pool.map(work, items), strict=True):
-            results.append(result)
-            done += bytes_of(item)
-            progress(step, done, total)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return results
+    total, done = sum(map(bytes_of, items)), [0]
+
+    def counted(item: _Item) -> _Result:
+        result = work(item)
+        done.append(bytes_of(item))
+        return result
+
+    return ask_each(items, counted, threads(), lambda _: progress(step, sum(done), total))
 
 
 @contextmanager

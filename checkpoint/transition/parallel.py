@@ -70,7 +70,12 @@ def for_each(
     tell(len(done))
 
 
-def ask_each(members: Sequence[_Item], ask: Callable[[_Item], _Found]) -> list[_Found]:
+def ask_each(
+    members: Sequence[_Item],
+    ask: Callable[[_Item], _Found],
+    width: int | None = None,
+    tell: Callable[[int], None] = lambda _: None,
+) -> list[_Found]:
     """Return the answer for each member, or raise the first failure once all have been asked.
 
     The standard thread pool would not do: it takes no work once the main thread has ended.
@@ -85,7 +90,8 @@ def ask_each(members: Sequence[_Item], ask: Callable[[_Item], _Found]) -> list[_
             failures.append(error)
 
     if indices := range(len(members)):
-        for_each(indices, work, widest(len(members)), lambda _: None, lambda: None)
+        width = min(width, len(members)) if width else widest(len(members))
+        for_each(indices, work, width, tell, lambda: None)
     if failures:
         raise failures[0]
     return [answers[index] for index in indices]

@@ -90,6 +90,15 @@ def test_damage_to_any_file_is_named_and_makes_no_sweep_take_a_chunk(frozen, how
     assert Store(frozen).verify() == []
 
 
+def test_a_thread_that_outlives_the_main_one_can_verify(world, frozen):
+    code = f"""
+import threading, ckptscope
+store = ckptscope.Store({str(frozen)!r})
+threading.Thread(target=lambda: threading.main_thread().join() or print(store.verify())).start()
+"""
+    assert world.run([sys.executable, "-c", code]).stdout == "[]\n"
+
+
 def test_a_chunk_under_anothers_name_is_damage(frozen):
     packed, raw = sorted(files_in(frozen / "chunks"), key=lambda path: path.suffix)
     shutil.copy(packed, raw)
