@@ -120,9 +120,15 @@ serve small.ckpt --check
 OPEN_ENDED = {"args", "params", "changed", "pointed"}
 
 
+def _default(parameter):
+    if parameter.default is parameter.empty:
+        return None
+    return "a function" if callable(parameter.default) else repr(parameter.default)
+
+
 def _parameters(function):
     return [
-        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        [each.name, each.kind.name, _default(each)]
         for each in inspect.signature(function).parameters.values()
     ]
 

@@ -14,7 +14,7 @@ RELEASES = {
     path.parent.name: json.loads(path.read_text()) for path in standin.DATA.glob("*/surface.json")
 }
 # These come and go with the machine and with the timing, in any version.
-UNSTEADY = (".fits[]", ".machine.cpu", ".machine.huge_pages", ".warnings[]")
+UNSTEADY = (".fits[]", ".machine.cpu", ".machine.huge_pages", ".warnings[]", ".criu_flags[]")
 NOTHING = "[]"  # a repeatable flag that was not given may also be None
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
