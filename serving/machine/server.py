@@ -175,7 +175,7 @@ class Server:
         saved = snapshots.Saved(self._store, model) if self._store and model.snapshot else None
 
         def note(pid: int) -> None:
-            started = found.started if (found := procfs.stat(pid)) else 0
+            started = procfs.start_time(pid) or 0
             self._note(Record(model.name, model.fingerprint, pid, started, boot(), port, uuids))
 
         try:
