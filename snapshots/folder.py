@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ckptscope.checkpoint.errors import Busy, Refused
 from ckptscope.errors import Error, UsageError
-from ckptscope.text import printable
+from ckptscope.text import folder_name, printable
 
 NAME = re.compile(r"\w[\w.@:+-]{0,127}", re.ASCII)
 _DRAFT = ".draft-"
@@ -49,7 +49,7 @@ def names_in(path: Path) -> list[str]:
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.abspath(path))
+        self.path = Path(os.path.abspath(folder_name(path)))
         self.key = self.path / "key"
         self.chunks, self.images = self.path / "chunks", self.path / "images"
         self.drafts, self.snapshots = self.path / "drafts", self.path / "snapshots"

@@ -10,7 +10,7 @@ import tarfile
 import pytest
 
 import ckptscope
-from ckptscope import Store
+from ckptscope import Store, UsageError
 from ckptscope.checkpoint.driver import store
 from ckptscope.snapshots import formats, record
 from ckptscope.snapshots.criu import images
@@ -97,6 +97,11 @@ store = ckptscope.Store({str(frozen)!r})
 threading.Thread(target=lambda: threading.main_thread().join() or print(store.verify())).start()
 """
     assert world.run([sys.executable, "-c", code]).stdout == "[]\n"
+
+
+def test_an_empty_name_does_not_make_the_working_folder_a_store():
+    with pytest.raises(UsageError, match="not the name of a folder"):
+        Store("")
 
 
 def test_a_chunk_under_anothers_name_is_damage(frozen):
