@@ -2,13 +2,15 @@
 
   random SIZE PORT      SIZE bytes of random data, which it checks on the GPU
   llama PORT [FOLDER]   examples/serve.py's model, or the one in FOLDER. /export/FOLDER writes it
-                        there as safetensors, and /lora trains a rank-8 adapter for one step
+                        there as safetensors, /lora trains a rank-8 adapter for one step, and
+                        /start says what its start was spent on
 
 Usage: python benchmarks/cold_servers.py NAME ARGUMENT...
 """
 
 import hashlib
 import sys
+import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
@@ -57,9 +59,11 @@ def train_adapter(model: Any, prompt: Any) -> None:
 
 
 def llama(port: str, folder: str = "") -> None:
+    began = time.perf_counter()
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    imported = time.perf_counter()
     torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16)
     torch.set_grad_enabled(False)
@@ -70,8 +74,11 @@ def llama(port: str, folder: str = "") -> None:
         with torch.device("cuda"):
             model = LlamaForCausalLM(LlamaConfig())
     model.eval().requires_grad_(False)
+    loaded = time.perf_counter()
 
     def answer(path: str) -> str:
+        if path == "/start":
+            return f"imports {imported - began:.2f} s, CUDA and weights {loaded - imported:.2f} s"
         if path.startswith("/export/"):
             model.save_pretrained(path.removeprefix("/export"))
         elif path == "/lora":

@@ -126,20 +126,24 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def disk_seconds(folder: Path) -> float:
-    """How long the disk takes over these files, with 16 direct reads of 2 MiB in flight."""
+def disk_seconds(folder: Path, in_flight: int) -> float:
+    """How long the disk takes over these files, by direct reads of 2 MiB."""
     pieces = [(p, at) for p in files_in(folder) for at in range(0, p.stat().st_size, 2 * MIB)]
 
     def read(share: list[tuple[Path, int]]) -> None:
-        buffer = mmap.mmap(-1, 2 * MIB)
+        # Into small pages, each read would reach the disk as hundreds of segments.
+        memory = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        aligned = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % (2 * MIB)
+        buffer = memoryview(memory)[aligned : aligned + 2 * MIB]
         for path, offset in share:
             fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
             os.preadv(fd, [buffer], offset)
             os.close(fd)
 
     began = time.perf_counter()
-    with ThreadPoolExecutor(16) as pool:
-        [*pool.map(read, [pieces[first::16] for first in range(16)])]
+    with ThreadPoolExecutor(in_flight) as pool:
+        [*pool.map(read, [pieces[first::in_flight] for first in range(in_flight)])]
     return time.perf_counter() - began
 
 
@@ -298,15 +302,15 @@ def llama() -> None:
         end(*pids)
 
     attempt("replicas", replicas)
-    disk = []
 
     def cold() -> tuple[float, float, int]:
         evict(STORE)
-        disk.append(disk_seconds(STORE))
         return start(server, "llama")
 
     starts("snapshot start, cold", cold)
-    print(f"  the disk alone, for those {size(on_disk(STORE))}: {spread(disk)}")
+    evict(STORE)  # last, so that a cache below this machine would favour the disk's figure
+    disk = ", ".join(f"{disk_seconds(STORE, n):.2f} s with {n}" for n in (4, 16, 64))
+    print(f"  the disk alone, for those {size(on_disk(STORE))}: {disk} reads in flight")
     second_snapshot(server)
 
 
@@ -321,6 +325,7 @@ def llama_plain() -> None:
 
     def anew() -> tuple[float, float, int]:
         server = Server(args.llama, str(folder))
+        print(f"  {ask(server.port, '/start')}")
         if server.answer != original.answer:
             print(f"  it said {original.answer}, and from safetensors {server.answer}")
         return server.seconds, server.seconds, server.pid
@@ -371,6 +376,10 @@ def main() -> int:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # each restore needs the pid free
     utility = shutil.which("ckptscope-cuda-checkpoint")
     utility = utility or str(Path(sys.executable).with_name("ckptscope-cuda-checkpoint"))
+    # Some images have no bytecode and forbid it. Compiling torch would be most of a plain start.
+    bytecode = tempfile.TemporaryDirectory()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.setdefault("PYTHONPYCACHEPREFIX", bytecode.name)
     for part in args.parts:
         began = time.perf_counter()
         with tempfile.TemporaryDirectory(dir=origin) as folder:
@@ -382,6 +391,7 @@ def main() -> int:
             program.kill(procfs.descendants(os.getpid()))
             os.chdir(origin)
         print(f"  ({time.perf_counter() - began:.0f} s)")
+    bytecode.cleanup()
     return int(args.failed)
 
 

@@ -11,6 +11,7 @@ Usage: python benchmarks/gateway/swaps.py [PART...]
 
 import argparse
 import asyncio
+import os
 import shlex
 import subprocess
 import sys
@@ -72,7 +73,8 @@ async def pair(args: argparse.Namespace) -> None:
     models = {
         "a": server(args, 1, 0.55),
         "b": server(args, 2, 0.55, park=False),
-        "restarted": server(args, 3, 0.55, swap="restart"),
+        "c": server(args, 3, 0.55, swap="restart"),
+        "d": server(args, 4, 0.55, swap="restart"),
     }
     with serving(models) as gateway:
         async with session() as client:
@@ -85,13 +87,13 @@ async def pair(args: argparse.Namespace) -> None:
                 times[tier].append(seconds)
                 times["running"].append((await ask(client, url, name))[0])
                 await at_rest(gateway)
-            seconds, _ = await ask(client, url, "restarted")
-            await ask(client, url, "a")
-        events = [event for event in gateway.events("swap") if event["model"] == "restarted"]
-        start, stop = events[0], events[-1]
-        restart_s = seconds - (start["waited_s"] - start["seconds"]) + stop["steps"].get("stop", 0)
+            await ask(client, url, "c")
+            for name in "dcd":
+                await at_rest(gateway)
+                times["restart"].append((await ask(client, url, name))[0])
         print_moves(gateway)
-    print(f"Stopping one and starting another: {restart_s:.2f} s. Every answer was identical.")
+    restart_s, restarts = median(times["restart"]), ", ".join(f"{s:.2f}" for s in times["restart"])
+    print(f"Every answer was identical. Stopping one and starting another: {restarts} s")
     for tier in ("running", "parked", "host"):
         if found := times[tier]:
             print(
@@ -180,6 +182,9 @@ def main() -> int:
         parser.error(f"there is no part {unknown.pop()}")
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+        # Some images have no bytecode and forbid it. Compiling torch would be most of a restart.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", f"{scratch}/bytecode")
         args.weights = (args.weights or Path(scratch)).absolute()
         if not args.server and not (args.weights / "tokenizer.json").exists():
             subprocess.run([args.python, LLAMA, "make", args.weights, args.layers], check=True)
