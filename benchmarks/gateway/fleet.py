@@ -23,18 +23,18 @@ from ckptscope.text import GIB, MIB
 STOPPED, STORE, HOST, PARKED, RUNNING = Tier
 MODELS, MACHINES, SECONDS, WARM_UP_S = 1000, 25, 600, 2000
 CONTEXT, IMAGE = GIB, int(10.5 * GIB)  # the weights pack to 9.5 GiB
-# Measured on an H200 with a 7B model, by direct.py and criu_cold_start.py, without the gateway.
+# Of a 7B model: by swaps.py on an H100, and the store's by criu_cold_start.py on an H200.
 MOVE_S = {
-    (RUNNING, PARKED): 0.11,
-    (PARKED, RUNNING): 0.27,
-    (PARKED, HOST): 0.25,  # a checkpoint, less a park
+    (RUNNING, PARKED): 0.09,
+    (PARKED, RUNNING): 0.39,
+    (PARKED, HOST): 0.41,
     (HOST, RUNNING): 0.50,
-    (RUNNING, RUNNING): 0.37,  # the first checkpoint, less a later one
-    (STORE, RUNNING): 4.8,  # a start from a snapshot on a cold disk, which does more
-    (STOPPED, RUNNING): 5.0,  # with random weights, so that nothing is read
-    (RUNNING, STOPPED): 0.0,  # not measured, and so taken to be free
+    (RUNNING, RUNNING): 0.89,  # copying ahead
+    (STORE, RUNNING): 5.6,  # a start from a snapshot on a cold disk, which does more
+    (STOPPED, RUNNING): 11.2,  # with the weights in the page cache
+    (RUNNING, STOPPED): 0.16,
 }
-TO_STORE_S = 7.3
+TO_STORE_S = 6.9
 
 
 def cost(move: Move) -> float:
