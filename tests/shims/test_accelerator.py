@@ -243,8 +243,8 @@ def test_zeros_take_no_memory_even_where_there_was_data(world):
 
 
 def spill_files(target, disk):
-    descriptors = Path(f"/proc/{target.pid}/fd").iterdir()
-    return [fd for fd in descriptors if fd.resolve().parent == disk]
+    links = procfs.descriptors(target.pid).items()
+    return [Path(f"/proc/{target.pid}/fd/{fd}") for fd, to in links if Path(to).parent == disk]
 
 
 @pytest.mark.parametrize("more", [[], ["--skip-zeros"]])

@@ -10,6 +10,7 @@ import random
 import struct
 import sys
 import threading
+import time
 from ctypes import byref, c_void_p
 from ctypes import c_uint64 as u64
 
@@ -197,6 +198,8 @@ class Churn:
         self.stopping.set()
         for thread in self.threads:
             thread.join()
+            while os.path.exists(f"/proc/self/task/{thread.native_id}"):  # `join` returns sooner
+                time.sleep(0.001)
         return self.failures, self.rounds
 
 

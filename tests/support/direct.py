@@ -38,6 +38,7 @@ class Program(Target):
 
     def settled(self):
         wait_for(lambda: not control.ask_shim(self.pid).busy)
+        wait_for(lambda: "ckptscope" not in self.threads())  # a worker outlives its job by a moment
         return self.order()
 
     def cycle(self, park=False):

@@ -7,6 +7,7 @@ from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.driver.devicemap import uuid_bytes
 from ckptscope.checkpoint.driver.pipe import Connection
 from ckptscope.checkpoint.driver.protocol import Action, Op, command, state_name
+from ckptscope.checkpoint.host import procfs
 from support.standin import Target
 
 _C_API = """
@@ -49,6 +50,5 @@ def guard_of(target, orders=None):
 
 
 def open_devices(target):
-    folder = f"/proc/{target.pid}/fd"
-    links = [os.path.realpath(f"{folder}/{name}") for name in os.listdir(folder)]
+    links = procfs.descriptors(target.pid).values()
     return [link for link in links if os.path.basename(link).startswith("nvidia")]

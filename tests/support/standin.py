@@ -68,8 +68,11 @@ class Target:
         return self.ask("check()") == "0"
 
     def threads(self):
-        tasks = Path(f"/proc/{self.pid}/task").iterdir()
-        return sorted((task / "comm").read_text().strip() for task in tasks)
+        names = []
+        for task in Path(f"/proc/{self.pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):  # it ended meanwhile
+                names.append((task / "comm").read_text().strip())
+        return sorted(names)
 
     def finish(self):
         self.popen.stdin.close()

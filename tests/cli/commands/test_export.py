@@ -14,6 +14,7 @@ import pytest
 import ckptscope
 from ckptscope.analysis.calls import calls
 from ckptscope.checkpoint.driver.protocol import Action, Op, command
+from ckptscope.checkpoint.host import procfs
 from ckptscope.decoders.render import trimmed
 from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import Kind, Record
@@ -212,7 +213,7 @@ def test_a_signal_leaves_no_file_behind(tmp_path):
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as child:
 
         def writing():
-            links = (os.path.realpath(link) for link in Path(f"/proc/{child.pid}/fd").iterdir())
+            links = procfs.descriptors(child.pid).values()
             return sum(link.startswith(f"{tmp_path}/") for link in links) >= 2
 
         wait_for(writing)
