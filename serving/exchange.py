@@ -18,6 +18,8 @@ class Call(NamedTuple):
     target: str  # the path and the query, still encoded
     headers: Headers
     body: bytes
+    conversation: str | None = None  # calls that share one go to the same replica, if they can
+    wakes: bool = True  # if not, only a running server gets it, and it does not count as use
 
 
 class Reply(NamedTuple):
@@ -27,6 +29,7 @@ class Reply(NamedTuple):
     headers: Headers
     read: Callable[[], Awaitable[bytes]]
     waited_s: float  # before the request could go to the server
+    port: int = 0  # the server's own, which it may name in a redirect
 
 
 class Rejected(Exception):
