@@ -133,11 +133,12 @@ def test_the_shim_builds_for_aarch64(tmp_path):
     assert library.read_bytes()[18] == 183  # EM_AARCH64
 
 
-def test_the_shim_needs_only_glibc_2_17_and_interposes_only_ioctl():
+def test_the_shim_needs_only_glibc_2_17_and_interposes_little():
     listing = subprocess.check_output(
         ["readelf", "-W", "-d", "--dyn-syms", preload.library()], text=True
     )
     assert max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", listing)) <= 17
     assert set(re.findall(r"NEEDED.*\[(lib.*)\]", listing)) <= {"libc.so.6", "libdl.so.2"}
     exported = re.findall(r"FUNC +GLOBAL +DEFAULT +\d+ (\w+)", listing)
-    assert [name for name in exported if not name.startswith(("ckptscope_", "_"))] == ["ioctl"]
+    interposed = {name for name in exported if not name.startswith(("ckptscope_", "_"))}
+    assert interposed == {"ioctl", "syscall"}

@@ -322,7 +322,7 @@ def test_what_criu_cannot_save_is_explained_and_runs_on(world, snapshot):
     target = world.start("run")
     target.ask("ctypes.CDLL(None).syscall(425, 4, bytes(128))")
     failure = snapshot("save", "a", "-p", target.pid, status=1)
-    assert failure["code"] == "criu" and "UV_USE_IO_URING=0" in failure["error"]
+    assert failure["code"] == "criu" and "switch io_uring off" in failure["error"]
     assert (
         target.intact() and chunk_names(snapshot.path) == [] and not snapshot("list")["snapshots"]
     )

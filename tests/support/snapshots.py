@@ -19,6 +19,7 @@ from ckptscope.snapshots.criu import program
 from support.standin import CKPTSCOPE, wait_for
 
 SERVER = [sys.executable, str(Path(__file__).with_name("serve.py"))]
+TIED = [sys.executable, str(Path(__file__).with_name("tied_servers.py"))]
 
 
 @functools.cache
@@ -38,10 +39,10 @@ def free_port():
         return free.getsockname()[1]
 
 
-def get(port):
+def get(port, path=""):
     """Return the server's answer, or None if nothing listens."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), opener.open(f"http://127.0.0.1:{port}", timeout=30) as reply:
+    with suppress(OSError), opener.open(f"http://127.0.0.1:{port}{path}", timeout=30) as reply:
         return reply.read().decode()
 
 
@@ -57,6 +58,18 @@ class Server:
         self.pid = self.popen.pid
         self.answer = wait_for(lambda: get(self.port))
         assert self.answer == f"token {self.port}\n"
+
+
+class Tied:
+    """One kind of support/tied_servers.py under `ckptscope run`, once it answers."""
+
+    def __init__(self, world, kind, *arguments, **options):
+        self.port = free_port()
+        command = [*CKPTSCOPE, "run", "--direct", "--", *TIED, kind, self.port, *arguments]
+        self.popen = world.popen(command, **options)
+        self.pid = self.popen.pid
+        wait_for(lambda: get(self.port, "/health") or self.popen.poll() is not None)
+        assert self.popen.poll() is None
 
 
 class Snapshots:
@@ -77,6 +90,10 @@ class Snapshots:
             parent = procfs.stat(found["pid"]).parent
             self.parents.append((parent, procfs.stat(parent).started))
         return found
+
+    def beside(self, name, server):
+        """Start a replica with a port of its own in place of the server's, and return that."""
+        return self.start(name, f"--port={server.port}=0")["ports"][str(server.port)]
 
     def close(self):
         for parent in self.parents:

@@ -10,8 +10,8 @@ from ckptscope.text import MIB, size
 
 IO_URING = Rule(
     "uses io_uring, which CRIU cannot dump: {}.",
-    "Start it with UV_USE_IO_URING=0, which libuv, uvloop and Node honour; "
-    "switch io_uring off in any other library.",
+    "If it is libuv's, as in uvloop, PyTorch and Node, start the program with `ckptscope run` and "
+    "without UV_USE_IO_URING=1. Otherwise switch io_uring off in the library that uses it.",
 )
 KERNEL_OBJECT = Rule("holds what CRIU cannot dump: {}.", "Close that before a dump.")
 DEVICE = Rule("holds a device that CRIU cannot dump: {}.", "Close and unmap it before a dump.")

@@ -11,8 +11,9 @@ from ckptscope.checkpoint.host import procfs
 
 CONNECTED = Rule(
     "has a connected TCP socket: {}.",
-    "Close idle connections first. Or pass --tcp-established to the dump and the restore, which "
-    "then needs the same addresses, or --tcp-close to drop the connections.",
+    "`ckptscope snapshot save` keeps the connections inside the tree, and closes the others. With "
+    "CRIU alone, pass --tcp-established to the dump and the restore, which then needs the same "
+    "addresses, or --tcp-close to drop all connections.",
     ("--tcp-established",),
 )
 IN_FLIGHT = Rule(

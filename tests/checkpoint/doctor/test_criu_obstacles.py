@@ -45,8 +45,8 @@ IO_URING = "call(libc.syscall(425, 4, ctypes.create_string_buffer(120)))"
 SERVER = "s = create_server(('127.0.0.1', 0)); c = create_connection(s.getsockname())"
 # What the process does, words of the finding, and the flags that get CRIU past it.
 OBSTACLES = {
-    "io_uring": (IO_URING, "UV_USE_IO_URING=0", ()),
-    "in a child": (f"in_child(lambda: {IO_URING})", "UV_USE_IO_URING=0", ()),
+    "io_uring": (IO_URING, "`ckptscope run`", ()),
+    "in a child": (f"in_child(lambda: {IO_URING})", "`ckptscope run`", ()),
     "userfaultfd": (
         "call(libc.syscall({'x86_64': 323}.get(os.uname().machine, 282), 1))",
         "userfaultfd",

@@ -1,0 +1,115 @@
+"""Small servers, each tied to its machine in one way. Arguments: KIND PORT [MORE...]
+
+A kind sets itself up and returns the function that answers requests, which gets their path.
+"""
+
+import ctypes
+import http.server
+import os
+import random
+import socket
+import sys
+import zlib
+from contextlib import suppress
+
+kind, port, *arguments = sys.argv[1:]
+
+
+def use_gpu():
+    """Put data on the GPU, and return a function that says whether it is still there."""
+    cuda, context, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    data = random.randbytes(2 << 20)
+    length = ctypes.c_size_t(len(data))
+    assert not cuda.cuInit(0) and not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert not cuda.cuCtxSetCurrent(context)
+    assert not cuda.cuMemAlloc_v2(ctypes.byref(pointer), length)
+    assert not cuda.cuMemcpyHtoD_v2(pointer, data, length)
+
+    def check():
+        copy = ctypes.create_string_buffer(len(data))
+        cuda.cuCtxSetCurrent(context)
+        cuda.cuMemcpyDtoH_v2(copy, pointer, length)
+        return "intact" if copy.raw == data else "damaged"
+
+    return check
+
+
+def listen_everywhere():
+    """As PyTorch's store does, so that an IPv6 socket accepts an IPv4 one."""
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", 0))
+
+
+def worker_over_tcp():
+    store = listen_everywhere()
+    if not os.fork():
+        line, check = socket.create_connection(("127.0.0.1", store.getsockname()[1])), use_gpu()
+        while line.recv(1):
+            line.sendall(check().encode())
+        os._exit(0)
+    line = store.accept()[0]
+
+    def answer(_):
+        line.sendall(b"?")
+        return line.recv(99).decode()
+
+    answer("")
+    return answer
+
+
+def full_queues():
+    """Both directions of a connection hold all that they can, and one more leads outside."""
+    use_gpu()
+    with listen_everywhere() as listener:
+        ends = [socket.create_connection(("127.0.0.1", listener.getsockname()[1]))]
+        ends.append(listener.accept()[0])
+    outside, sent = socket.create_connection(("127.0.0.1", int(arguments[0]))), []
+    for end in ends:
+        data = bytearray()
+        with suppress(BlockingIOError):
+            while piece := random.randbytes(1 << 16):
+                data += piece[: end.send(piece, socket.MSG_DONTWAIT)]
+        sent.append((len(data), zlib.crc32(data)))
+
+    def answer(_):
+        whole = []
+        for reader, writer, (length, crc) in zip(ends[::-1], ends, sent, strict=True):
+            whole.append(zlib.crc32(reader.recv(length, socket.MSG_WAITALL)) == crc)
+            writer.sendall(b"more")
+            whole.append(reader.recv(4) == b"more")
+        try:
+            heard = outside.recv(9, socket.MSG_DONTWAIT)
+        except OSError as error:
+            heard = type(error).__name__
+        return f"{all(whole)}, outside: {heard}"
+
+    return answer
+
+
+def on_uvloop():
+    import asyncio
+
+    import uvloop
+
+    loop, check = uvloop.new_event_loop(), use_gpu()
+    return lambda _: loop.run_until_complete(asyncio.sleep(0.001, check()))
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b"up" if self.path == "/health" else str(answer(self.path)).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+answer = globals()[kind]()
+http.server.HTTPServer(("127.0.0.1", int(port)), Handler).serve_forever()
