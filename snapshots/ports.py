@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import UsageError
-from ckptscope.snapshots.criu import images
+from ckptscope.snapshots.criu import connections, images
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.text import printable
 
@@ -49,6 +49,28 @@ def choose(files: Image, asked: Mapping[int, int]) -> dict[int, int]:
                     options=["port"],
                 ) from None
     return ports
+
+
+def for_connections(files: Image, ports: Mapping[int, int]) -> dict[int, tuple[int, int]]:
+    """Return the two ports for each connected socket, its own first, by the file's id.
+
+    An end that a listener accepted follows that listener. Any other gets a free port, since the
+    original or another replica may have the same connection.
+    """
+    chosen, found = {}, {}
+    with ExitStack() as stack:
+        for one, other in connections.inside(files):
+            for end in (one.ours, other.ours):
+                if end.port in ports and (end is one.ours or one.ours.port not in ports):
+                    chosen[end] = ports[end.port]
+                elif end not in chosen:
+                    family = socket.AF_INET6 if ":" in end.address else socket.AF_INET
+                    probe = stack.enter_context(socket.socket(family))
+                    probe.bind(("", 0))
+                    chosen[end] = probe.getsockname()[1]
+            found[one.file_id] = chosen[one.ours], chosen[other.ours]
+            found[other.file_id] = chosen[other.ours], chosen[one.ours]
+    return found
 
 
 def check_socket_names(files: Image) -> None:

@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckptscope.checkpoint.admission import needs
 from ckptscope.checkpoint.driver import control, service, store
@@ -19,10 +18,10 @@ from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.transition.member import Member as Held
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import Error
-from ckptscope.snapshots import checksums, machine, old_shims, pins, record, tree, upkeep
+from ckptscope.snapshots import checksums, dumping, machine, old_shims, pins, record, tree, upkeep
 from ckptscope.snapshots.criu import images, program
+from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
-from ckptscope.snapshots.errors import CriuFailed
 from ckptscope.snapshots.folder import Folder
 from ckptscope.snapshots.progress import Progress, watching
 from ckptscope.snapshots.record import Member, Record
@@ -48,35 +47,6 @@ def _folder_bytes(path: Path) -> int:
     with suppress(OSError):
         return sum(file.stat().st_size for file in path.iterdir())
     return 0
-
-
-def _obstacles(root: int) -> list[str]:
-    """Return what `doctor` knows to stop CRIU, other than what we see to ourselves."""
-    from ckptscope.checkpoint.doctor.criu.tree import examine_from
-
-    found = (
-        each for each in examine_from(root) if each.check == "criu" and each.level == "warning"
-    )
-    left = (each for each in found if not each.criu_flags and "--" not in (each.remedy or ""))
-    return [f"{each.detail} {each.remedy}" for each in left]
-
-
-def _dump(criu: str, root: int, draft: Path, **options: Any) -> dict[str, str]:
-    """Return the parts that hold shared memory, by the path that it had."""
-    family = [root, *procfs.descendants(root)]
-    sockets, sources = tree.outside_sockets(root), tree.shared_memory(family)
-    shared = {path: f"shared-{number}" for number, path in enumerate(sources)}
-    copies = {sources[path]: draft / part for path, part in shared.items()}
-    with tempfile.TemporaryDirectory(prefix="ckptscope-") as work:
-        try:
-            program.dump(criu, root, draft, Path(work), sockets, copies, **options)
-        except CriuFailed as error:
-            error.args = ("\n".join([str(error), *_obstacles(root)]),)
-            raise
-    images.lead_own_session(draft)
-    images.replace_streams(draft, sockets, tree.has_own_terminal(family))
-    images.provide_files(draft, shared)
-    return shared
 
 
 def _member(folder: Folder, pid: int, pin: str, draft: Path) -> Member:
@@ -129,7 +99,7 @@ def _write_record(draft: Path, found: Record, progress: Progress) -> None:
     """Complete the record with what is in the draft."""
     logs = images.loosen_logs(draft)
     parts = checksums.describe(draft, sorted(os.listdir(draft)), "Checksumming", progress)
-    ports = sorted({each.port for each in images.listeners(Image(draft / images.FILES))})
+    ports = sorted({each.port for each in images.listeners(Image(draft / FILES))})
     complete = found._replace(ports=ports, parts=parts, logs=logs)
     (draft / record.FILE_NAME).write_bytes(record.encode(complete))
 
@@ -152,7 +122,7 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
         members = [_member(folder, pid, pinned.get(pid, ""), draft) for pid in pids]
         here, command = machine.describe(_gpu_bytes(clients)), procfs.command_line(root)
         with watching("Saving the processes", lambda: _folder_bytes(draft), progress):
-            shared = _dump(criu, root, draft, **transition.delegate())
+            shared = dumping.dump(criu, root, draft, wishes.stop, **transition.delegate())
         if {*service.members([root], tree=True)} != {*pids}:
             raise Refused(f"A process below {root} began to use CUDA meanwhile. Try again.")
         needed = _needed_files(draft, shared)

@@ -18,6 +18,7 @@ from ckptscope.checkpoint.job import Job
 from ckptscope.errors import Error, UsageError
 from ckptscope.snapshots import checksums, formats, machine, old_shims, ports, record, tree, upkeep
 from ckptscope.snapshots.criu import images, program
+from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.snapshots.errors import CriuFailed, Damaged, Mismatch
 from ckptscope.snapshots.folder import Folder
@@ -145,7 +146,7 @@ class _Plan(NamedTuple):
 def _lay_out(work: Path, place: Path, found: Record) -> Path:
     (view := work / "images").mkdir()
     for part in found.parts:
-        if part.path != images.FILES:
+        if part.path != FILES:
             (view / part.path).symlink_to(place / part.path)
     return view
 
@@ -156,8 +157,10 @@ def _restored(plan: _Plan, new_pids: bool) -> Iterator[dict[int, int]]:
     restore = program.Restore(plan.criu, plan.view, plan.view.parent, plan.provided, new_pids)
     with Guardian(program.abandon, restore.pid, restore.started):
         try:
-            files = images.for_replica(plan.files, plan.ports, plan.paths, restore.pid_namespace)
-            plan.files.write(files, plan.view / images.FILES)
+            ends = ports.for_connections(plan.files, plan.ports)
+            namespace = restore.pid_namespace
+            files = images.for_replica(plan.files, plan.ports, ends, plan.paths, namespace)
+            plan.files.write(files, plan.view / FILES)
             restore.finish()
             below = procfs.descendants(restore.pid)
             yield {tree.own_pid(pid): pid for pid in below}
@@ -204,7 +207,7 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         moves = machine.check(found.machine, wishes.device_map)
         shims = old_shims.stand_ins(place, found)
         _check_needs([need for need in found.needs if need.path not in shims], progress)
-        files = Image(place / images.FILES)
+        files = Image(place / FILES)
         chosen = ports.choose(files, wishes.ports)
         ports.check_socket_names(files)
 

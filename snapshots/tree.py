@@ -7,8 +7,10 @@ from contextlib import suppress
 
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import procfs
+from ckptscope.snapshots.criu.connections import unmapped
 
 _SHARED_MEMORY = "/dev/shm/"
+_ESTABLISHED = "01"
 _NAMESPACES = {"pid": "pid", "mnt": "mount", "net": "network"}
 
 
@@ -43,6 +45,24 @@ def outside_sockets(root: int) -> list[int]:
     """Return the inodes of the root's standard streams that are sockets, as under systemd."""
     streams = [to for fd, to in procfs.descriptors(root).items() if fd < 3]
     return sorted({int(to[8:-1]) for to in streams if to.startswith("socket:[")})
+
+
+def _end(written: str) -> tuple[str, str]:
+    address, _, port = written.partition(":")
+    words = (bytes.fromhex(address[at : at + 8])[::-1] for at in range(0, len(address), 8))
+    return unmapped(b"".join(words)), port
+
+
+def talks_to_itself(pids: Sequence[int]) -> bool:
+    """Return whether the processes hold both ends of a TCP connection."""
+    held = {to for pid in pids for to in procfs.descriptors(pid).values()}
+    rows = (line.split() for name in ("tcp", "tcp6") for line in procfs.lines(f"/proc/net/{name}"))
+    ends = {
+        (_end(row[1]), _end(row[2]))
+        for row in rows
+        if row[3:4] == [_ESTABLISHED] and f"socket:[{row[9]}]" in held
+    }
+    return any((theirs, ours) in ends for ours, theirs in ends)
 
 
 def has_own_terminal(pids: Sequence[int]) -> bool:

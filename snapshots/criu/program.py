@@ -14,6 +14,7 @@ from typing import Any
 
 from ckptscope.checkpoint.host import procfs
 from ckptscope.interrupts import Deferred
+from ckptscope.snapshots.criu import connections
 from ckptscope.snapshots.errors import CriuFailed
 from ckptscope.text import printable
 
@@ -24,8 +25,9 @@ _MOST_ERRORS = 4
 _HARMLESS = "Can't setup RLIMIT_NOFILE for self"
 _DYING_S = 10.0
 _READY = "ckptscope-ready"
-# A replica belongs to the cgroup of whoever starts it, and has none of the old connections.
-_OPTIONS = ["--no-default-config", "--manage-cgroups=ignore", "--tcp-close", "--file-locks"]
+# A replica belongs to the cgroup of whoever starts it.
+_OPTIONS = ["--no-default-config", "--manage-cgroups=ignore", "--file-locks"]
+_KEEP_TCP, _CLOSE_TCP = ["--tcp-established", "--network-lock", "skip"], ["--tcp-close"]
 _DUMP_OPTIONS = ["--leave-running", "--shell-job", "--skip-in-flight", "--link-remap"]
 _LARGEST_DELETED_FILE = "1G"
 _NEW_PIDS = ["unshare", "--pid", "--fork", "--mount-proc", "--propagation", "slave"]
@@ -91,12 +93,14 @@ def dump(
     work: Path,
     outside_sockets: Iterable[int],
     copies: Mapping[str, Path],
+    keep_tcp: bool,
     **options: Any,
 ) -> None:
     """Dump the tree and leave it running. `copies` are made of files while it is frozen."""
     copying = (shlex.join(["cp", source, str(copy)]) for source, copy in copies.items())
     command = _command(criu, "dump", images, work, "post-dump", "\n".join(copying))
     command += [*_DUMP_OPTIONS, "--ghost-limit", _LARGEST_DELETED_FILE, "--tree", str(pid)]
+    command += _KEEP_TCP if keep_tcp else _CLOSE_TCP
     command += [f"--external=unix[{inode}]" for inode in outside_sockets]
     # A CRIU that is stopped halfway can take the tree with it, so nothing may cut it short.
     with Deferred(), open(work / "printed", "wb") as printed:
@@ -120,6 +124,7 @@ class Restore:
         self, criu: str, images: Path, work: Path, provided: Mapping[str, int], new_pids: bool
     ) -> None:
         command = _command(criu, "restore", images, work, "post-resume", f"echo {_READY}")
+        command += _KEEP_TCP if any(images.glob(f"{connections.STREAM}*")) else _CLOSE_TCP
         command += [f"--inherit-fd=fd[{fd}]:{path[1:]}" for path, fd in provided.items()]
         # It waits for a line, so that nothing runs before the caller knows what to clean up.
         detached = ["setsid", "--fork", "/bin/sh", "-c", 'echo $$; exec "$@"', "sh"]

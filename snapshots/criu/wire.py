@@ -9,7 +9,7 @@ from pathlib import Path
 from ckptscope.snapshots import formats
 from ckptscope.snapshots.errors import Damaged
 
-_HEAD = 8
+HEAD_BYTES = 8
 _VARINT, _COUNTED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
@@ -98,7 +98,7 @@ class Image:
         self.path = path
         with formats.open_stored(path) as file:
             data = file.read()
-        self._head, at = data[:_HEAD], _HEAD
+        self._head, at = data[:HEAD_BYTES], HEAD_BYTES
         self.messages: list[Message] = []
         try:
             while at < len(data):

@@ -1,5 +1,5 @@
 from support.gateway import MODEL_MIB, model, room_for
-from support.snapshots import needs_criu
+from support.snapshots import TIED, needs_criu
 from support.standin import wait_for
 
 
@@ -25,3 +25,26 @@ def test_a_model_with_a_snapshot_need_not_run_and_starts_from_it_anywhere(world,
     for name in "aba":
         gateway.chat(name)
     assert gateway.settled() == {"a": "running", "b": "parked"}
+
+
+def tied(kind, *arguments, **settings):
+    command = [*TIED, kind, "${PORT}", *map(str, arguments)]
+    return {"cmd": command, "snapshot": True, "stop_after": 0.2, **settings}
+
+
+def ask_and_let_stop(gateway):
+    answer = gateway.open("/upstream/a/ask").read().decode()
+    wait_for(lambda: gateway.row("a")["state"] == "stopped")
+    return answer
+
+
+def started_from_snapshot(gateway):
+    starts = gateway.events("swap", **{"from": "stopped"})
+    return ["snapshot" in each["steps"] and "save" not in each["steps"] for each in starts]
+
+
+@needs_criu
+def test_a_model_that_talks_to_its_worker_over_tcp_works_after_each_stop(serve, disk):
+    gateway = serve({"a": tied("worker_over_tcp")}, store=str(disk))
+    assert [ask_and_let_stop(gateway) for _ in range(3)] == ["intact"] * 3
+    assert started_from_snapshot(gateway) == [False, True, True] and not gateway.events("notice")
