@@ -27,15 +27,15 @@ from pathlib import Path
 from typing import Any
 
 from ckptscope import interrupts
-from ckptscope.cli._output import note
-from ckptscope.errors import Error
+from ckptscope.cli._output import note, print_json
+from ckptscope.errors import Error, UsageError
 
 _BACKLOG = 10_000  # lines of the log
 _BATCH_S = 0.02  # so that the log's thread does not wake, and take the GIL, for every request
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="the models, in YAML")
+    parser.add_argument("file", type=Path, nargs="?", metavar="FILE", help="the models, in YAML")
     parser.add_argument(
         "--listen", metavar="HOST:PORT", help="default: the file's `listen`, or 127.0.0.1:8080"
     )
@@ -45,7 +45,12 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--no-auth", action="store_true", help="listen beyond loopback without an API key"
     )
-    parser.add_argument("--check", action="store_true", help="only check the file")
+    parser.add_argument(
+        "--check", action="store_true", help="only check the file, and its programs"
+    )
+    parser.add_argument(
+        "--schema", action="store_true", help="only print the file's JSON schema, for editors"
+    )
 
 
 class _Log:
@@ -93,15 +98,22 @@ def _require(extra: str, *modules: str) -> None:
 
 
 def run(args: Namespace) -> None:
-    _require("serve", "aiohttp", "prometheus_client", "yaml")
+    _require("serve", "aiohttp", "prometheus_client", "pydantic", "yaml")
     if args.ray is not None:
         _require("ray", "ray")
     from ckptscope.serving import config
     from ckptscope.serving.service import Service
 
+    if args.schema:
+        print_json(config.json_schema())
+        return
+    if not args.file:
+        raise UsageError("the following arguments are required: FILE")
     listen = None if args.listen is None else config.parse_address(args.listen)
-    settings = config.load(args.file)
+    settings = config.load(args.file, strict=args.check and args.ray is None)
     if args.check:
+        for notice in settings.notices:
+            note(notice)
         note(f"{args.file} is in order. Its models: {', '.join(settings.models)}")
         return
     settings = dataclasses.replace(settings, listen=listen or settings.listen)

@@ -1,6 +1,5 @@
 """The manifests, recipes and examples are valid, and the manual names every setting."""
 
-import dataclasses
 import os
 import re
 from importlib.util import find_spec
@@ -54,10 +53,10 @@ def test_every_recipe_loads(tmp_path):
 
 
 def test_the_manual_names_every_setting():
-    names = {
-        field.name for kind in (config.Model, config.Config) for field in dataclasses.fields(kind)
-    }
-    assert names - {*re.findall(r"`(\w+)`", PAGES[0].read_text())} <= {"name", "path"}
+    schema = config.json_schema()
+    names = {*schema["properties"], *schema["$defs"]["Model"]["properties"]}
+    assert len(names) > 40
+    assert names <= {*re.findall(r"`(\w+)`", (ROOT / "docs" / "settings.md").read_text())}
 
 
 def test_the_example_without_a_gpu(serve):
