@@ -41,7 +41,7 @@ _IGNORED = {
     "sendLoadingState": "nothing is added to an answer",
     "includeAliasesInList": "aliases are always listed",
     "ui": "the page has no settings",
-    "upstream": "only a server's /metrics and `ready` path leave it where it is",
+    "upstream": "every path but a server's /metrics loads its model",
     "compat": "WebSockets are not passed on",
     "capabilities": "put what clients should see under `metadata`",
     "timeouts": "`timeout` limits how long a server may be silent",

@@ -1,99 +1,73 @@
-"""The endpoint's routes, and the passing of requests and streams."""
+"""The endpoint's routes, and who may use each."""
 
 import asyncio
-import hmac
-import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
-from importlib import resources
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ckptscope.serving.config import Config
-from ckptscope.serving.exchange import UNREACHED, Backend, Call, Emit, Event, Rejected, Reply
+from ckptscope.serving.exchange import Backend, Emit, Event, Rejected
+from ckptscope.serving.gateway import catalog, errors, page
+from ckptscope.serving.gateway.access import Access, is_preflight
 from ckptscope.serving.gateway.monitor import Monitor
-from ckptscope.serving.gateway.routing import Router, answer_headers
-from ckptscope.text import size
+from ckptscope.serving.gateway.proxy import CLIENT_LEFT, Proxy
 
-_STATUSES = {
-    "bad_request": 400,
-    "invalid_api_key": 401,
-    "not_found": 404,
-    "model_not_found": 404,
-    "too_large": 413,
-    "busy": 429,
-    "not_implemented": 501,
-    "bad_gateway": 502,
-}
-_CLIENT_LEFT = 499
-_WITHOUT_KEY = ("/", "/health")  # neither tells anything about the models
-_FULL_BODIES_HELD = 32
-_TRIES = 3
-_STALL_S = 60  # a client that reads nothing for this long must not keep a model on the GPU
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "connect-src 'self'; img-src data:"
-)
-
-
-def _error(rejected: Rejected) -> web.Response:
-    """The response for a request that we turn away, in the shape that OpenAI's clients expect."""
-    status = _STATUSES.get(rejected.code, 503)
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    error = {"message": rejected.message, "type": kind, "param": None, "code": rejected.code}
-    response = web.json_response({"error": error}, status=status)
-    if rejected.retry_after:
-        response.headers["Retry-After"] = str(math.ceil(rejected.retry_after))
-    if status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_WITHOUT_KEY = ("/", "/health")  # none tells anything about the models
 
 
 class Gateway:
     """The web application. Once `draining` is set it takes no new request for a model."""
 
-    def __init__(self, config: Config, backend: Backend, monitor: Monitor, emit: Emit) -> None:
+    def __init__(
+        self,
+        config: Config,
+        backend: Backend,
+        monitor: Monitor,
+        emit: Emit,
+        reload: Callable[[], Awaitable[Any]] | None = None,
+    ) -> None:
         self.draining = False
         self.active: set[asyncio.Task[Any]] = set()  # the requests for models
-        self._config, self._backend, self._monitor, self._emit = config, backend, monitor, emit
-        self._router = Router(config.models, keyed=bool(config.api_keys))
-        self._keys = [key.encode(errors="surrogateescape") for key in config.api_keys]
-        self._created = int(time.time())
-        self._buffered = 0
-        self.app = web.Application(middlewares=[self._guard])
-        self.app.router.add_get("/", self._page)
-        self.app.router.add_get("/health", self._health)
-        self.app.router.add_get("/status", self._status)
-        self.app.router.add_get("/metrics", self._metrics)
-        self.app.router.add_get("/v1/models", self._models)
-        self.app.router.add_get("/v1/models/{name:.+}", self._models)
-        self.app.router.add_route("*", r"/{rest:[\s\S]*}", self._pass_on)
+        self._backend, self._monitor, self._emit = backend, monitor, emit
+        self._access, self._proxy = Access(config), Proxy(config, backend)
+        self.app = web.Application(
+            middlewares=[self._guard], handler_args={"auto_decompress": False}
+        )
+        self.app.on_response_prepare.append(self._share)
+        routes = self.app.router
+        routes.add_get("/", page.serve)
+        routes.add_get("/health", self._health)
+        routes.add_get("/status", self._status)
+        routes.add_get("/metrics", self._metrics)
+        routes.add_get("/v1/models", self._models)
+        routes.add_get("/v1/models/{name:.+}", self._models)
+        routes.add_route("*", r"/{rest:[\s\S]*}", self._pass_on)
+
+    def configure(self, config: Config) -> None:
+        """Take new settings. Requests that are under way go on as they began."""
+        self._access = Access(config)
+        self._proxy.configure(config)
+        self._monitor.models = config.models
 
     @web.middleware
-    async def _guard(
-        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-    ) -> web.StreamResponse:
+    async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
-            is_open = request.method in ("GET", "HEAD") and request.path in _WITHOUT_KEY
-            if self._keys and not is_open and not self._has_key(request):
-                raise Rejected("invalid_api_key", "Send the key as `Authorization: Bearer KEY`.")
+            if is_preflight(request):
+                return self._access.preflight(request)
+            if request.path.startswith("/admin/"):
+                self._access.admit_operator(request)
+            elif request.method not in ("GET", "HEAD") or request.path not in _WITHOUT_KEY:
+                self._access.admit(request)
             return await handler(request)
         except Rejected as rejected:
-            return _error(rejected)
+            return errors.response_for(request, rejected)
 
-    def _has_key(self, request: web.Request) -> bool:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        given = token.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key")
-        raw = (given or "").encode(errors="surrogateescape")
-        return any(hmac.compare_digest(raw, key) for key in self._keys)
-
-    async def _page(self, request: web.Request) -> web.Response:
-        page = resources.files("ckptscope.serving.gateway").joinpath("page.html").read_bytes()
-        headers = {"Content-Security-Policy": _PAGE_POLICY}
-        return web.Response(body=page, content_type="text/html", charset="utf-8", headers=headers)
+    async def _share(self, request: web.Request, response: web.StreamResponse) -> None:
+        self._access.share(request, response)
 
     async def _health(self, request: web.Request) -> web.Response:
         word = "draining" if self.draining else "ok" if self._backend.status() else "no nodes"
@@ -107,98 +81,25 @@ class Gateway:
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _models(self, request: web.Request) -> web.Response:
-        rows = self._monitor.status()["models"]
-
-        def entry(name: str) -> dict[str, Any]:
-            state = rows[self._router.find(name).name]["state"]
-            fixed = {"object": "model", "created": self._created, "owned_by": "ckptscope"}
-            return {"id": name, **fixed, "state": state}
-
+        rows, router = self._monitor.status()["models"], self._proxy.router
         if name := request.match_info.get("name"):
-            return web.json_response(entry(name))
-        return web.json_response({"object": "list", "data": [*map(entry, self._router.by_name)]})
+            return web.json_response(catalog.entry(name, router.find(name), rows))
+        entries = [catalog.entry(name, router.find(name), rows) for name in router.listed]
+        return web.json_response(catalog.listing(entries))
 
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
         began, task = time.monotonic(), asyncio.current_task()
         assert task
         event: Event = {"event": "request", "model": None, "path": request.path[:200]}
-        event |= {"status": _CLIENT_LEFT, "waited_s": None}
+        event |= {"status": CLIENT_LEFT, "waited_s": None}
         self.active.add(task)
         try:
             if self.draining:
                 raise Rejected("draining", "The gateway is stopping.", 1)
-            if request.headers.get("Upgrade", "").lower() == "websocket":
-                raise Rejected("not_implemented", "WebSockets are not passed on.")
-            async with self._body(request) as body:
-                model, call = self._router.route(request, body)
-                event["model"] = model.name
-                async with self._reply(model.name, call) as reply:
-                    event["waited_s"] = round(reply.waited_s, 4)
-                    reply = reply._replace(headers=answer_headers(request, call, reply.headers))
-                    return await self._stream(request, reply, event)
+            return await self._proxy.pass_on(request, self._access.has_our_key(request), event)
         except Rejected as rejected:
-            response = _error(rejected)
-            event |= {"status": response.status, "error": rejected.message}
-            return response
+            event |= {"status": errors.status_of(rejected), "error": rejected.message}
+            raise
         finally:
             self.active.discard(task)
-            seconds = round(time.monotonic() - began, 4)
-            self._emit(event | {"seconds": seconds})
-
-    @asynccontextmanager
-    async def _body(self, request: web.Request) -> AsyncIterator[bytes]:
-        """Read the body, which counts against the limit on all bodies until the block ends."""
-        most, length = self._config.max_body, 0
-        parts: list[bytes] = []
-        try:
-            while max(length, request.content_length or 0) <= most:
-                try:
-                    async with asyncio.timeout(_STALL_S):
-                        part = await request.content.readany()
-                except (web.RequestPayloadError, TimeoutError):
-                    raise Rejected("bad_request", "The body is damaged, or never came.") from None
-                if not part:
-                    body, parts = b"".join(parts), []
-                    yield body
-                    return
-                parts.append(part)
-                length += len(part)
-                self._buffered += len(part)
-                if length <= most and self._buffered > _FULL_BODIES_HELD * most:
-                    raise Rejected("busy", "Too many large requests are under way.", 1)
-            raise Rejected("too_large", f"The body is larger than `max_body`, {size(most)}.")
-        finally:
-            self._buffered -= length
-
-    @asynccontextmanager
-    async def _reply(self, name: str, call: Call) -> AsyncIterator[Reply]:
-        """Exchange the call, again if its server or machine was lost before it got there."""
-        async with AsyncExitStack() as stack:
-            for tries_left in reversed(range(_TRIES)):
-                try:
-                    reply = await stack.enter_async_context(self._backend.exchange(name, call))
-                    break
-                except Rejected as rejected:
-                    if rejected.code != UNREACHED or not tries_left:
-                        raise
-            yield reply
-
-    async def _stream(self, request: web.Request, reply: Reply, event: Event) -> web.StreamResponse:
-        response = web.StreamResponse(status=reply.status, headers=reply.headers)
-        try:
-            await response.prepare(request)
-            while part := await reply.read():
-                async with asyncio.timeout(_STALL_S):
-                    event["status"] = _CLIENT_LEFT
-                    await response.write(part)
-                    # A client may hang up as soon as it has the last byte, or an end marker.
-                    event["status"] = reply.status
-            event["status"] = reply.status
-            return response
-        except Rejected as rejected:
-            event |= {"status": _STATUSES["bad_gateway"], "error": rejected.message}
-        except (ConnectionError, TimeoutError):
-            event["status"] = _CLIENT_LEFT
-        if request.transport:  # an orderly end would pass half an answer off as a whole one
-            request.transport.abort()
-        return response
+            self._emit(event | {"seconds": round(time.monotonic() - began, 4)})

@@ -1,119 +1,130 @@
-"""Which model a request is for, and what is passed on to its server."""
+"""Which model a request is for, and the target and body that its server gets."""
 
-import email.parser
 import json
-import re
 from collections.abc import Mapping
-from urllib.parse import unquote, unquote_plus
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 from aiohttp import web
-from multidict import CIMultiDict
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.exchange import Call, Headers, Rejected
+from ckptscope.serving.exchange import Rejected
+from ckptscope.serving.gateway import bodies, naming
 
 PREFIX = "/upstream/"
-_OF_ONE_HOP = (
-    *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization"),
-    *("te", "trailer", "transfer-encoding", "upgrade"),
-)
-# The body has been read and decoded, and is sent afresh.
-_OF_THE_BODY_AS_SENT = ("host", "content-length", "content-encoding", "expect")
-_OF_OUR_KEY = ("authorization", "x-api-key")
 _NAMES_SHOWN = 10
-_MOST_FIELDS, _FIELD_BYTES = 256, 4096
+_MOST_STEPS = 16  # of a path, that a model's name can span
 
 
-def _end_to_end(headers: Headers, *others: str) -> Headers:
-    """Return the headers without those of one connection, and without the `others`."""
-    listed = ",".join(CIMultiDict(headers).getall("Connection", ())).lower().split(",")
-    dropped = {*_OF_ONE_HOP, *others, *map(str.strip, listed)}
-    return [(name, value) for name, value in headers if name.lower() not in dropped]
+class Route(NamedTuple):
+    model: Model
+    target: str  # the path and the query, still encoded
+    body: bytes
+    fields: dict[str, Any]  # of a JSON body, if it had to be parsed
+    prefix: str  # what a path of the server's needs in front, to lead to it through the gateway
 
 
-def answer_headers(request: web.Request, call: Call, headers: Headers) -> Headers:
-    """Return a server's headers for the client. A redirect stays under the prefix that was used."""
-    asked = request.rel_url.raw_path.rstrip("/")
-    prefix = asked.removesuffix(call.target.partition("?")[0].rstrip("/"))
-    return [
-        (
-            name,
-            prefix + value if name.lower() == "location" and re.match("/(?!/)", value) else value,
-        )
-        for name, value in _end_to_end(headers)
-    ]
+class Unnamed(Rejected):
+    """The request names no model. `fields` may tell which is meant."""
+
+    fields: dict[str, Any]
 
 
-def _form_field(content_type: str, body: bytes) -> str | None:
-    """The form's field `model`. Only headers are parsed, since a file beside it may be large."""
-    parse = email.parser.BytesHeaderParser().parsebytes
-    boundary = parse(f"Content-Type: {content_type}".encode(errors="replace")).get_boundary("")
-    for part in body.split(f"--{boundary}".encode(errors="replace"), _MOST_FIELDS):
-        head, _, value = part[:_FIELD_BYTES].lstrip().partition(b"\r\n\r\n")
-        if parse(head).get_param("name", header="content-disposition") == "model":
-            return value.removesuffix(b"\r\n").decode(errors="replace")
-    return None
+class _Content(NamedTuple):
+    """What a body has: JSON's fields, a form's `model`, or a `problem` if it is neither."""
+
+    fields: dict[str, Any]
+    form: naming.Mention | None = None
+    problem: Rejected | None = None
 
 
-def _encoded_field(body: bytes) -> str | None:
-    """The field `model` of a URL-encoded form."""
-    found = re.search(rb"(?:^|&)model=([^&]{1,%d})" % _FIELD_BYTES, body)
-    return unquote_plus(found[1].decode(errors="replace")) if found else None
+def _content(request: web.Request, body: bytes) -> _Content:
+    if not body:
+        return _Content({})
+    if bodies.stays_encoded(request):
+        words = "Cannot read the body's Content-Encoding. Use gzip, or name the model in the query."
+        return _Content({}, problem=Rejected("unknown_encoding", words))
+    if request.content_type == "multipart/form-data":
+        return _Content({}, naming.in_multipart(request.headers["Content-Type"], body))
+    try:
+        value = bodies.parse_json(body)
+        return _Content(value if isinstance(value, dict) else {})
+    except Rejected as problem:
+        is_form = request.content_type == "application/x-www-form-urlencoded"  # so is curl's JSON
+        return _Content({}, naming.in_urlencoded(body) if is_form else None, problem)
+
+
+def _known_as(model: Model, name: str) -> str:
+    """The server's name for one of the model's. Any other name is not ours to change."""
+    is_ours = name == model.name or name in model.aliases or name in model.variants
+    return model.served_as or model.name if is_ours and name not in model.adapters else name
+
+
+def _looks_into_bodies(model: Model) -> bool:
+    edits = model.strip_params or model.set_params or model.variants
+    return bool(edits or model.served_as or model.aliases)
+
+
+def _edited(model: Model, content: _Content, body: bytes) -> bytes:
+    """The body is written afresh only if something in it has to change."""
+    if form := content.form:
+        return form.changed(body, _known_as(model, form.name))
+    if not (fields := content.fields):
+        return body
+    edited = {key: value for key, value in fields.items() if key not in model.strip_params}
+    edited |= model.set_params
+    if isinstance(name := fields.get("model"), str):
+        edited |= model.variants.get(name, {}) | {"model": _known_as(model, name)}
+    return body if edited == fields else json.dumps(edited).encode()
 
 
 class Router:
-    """Finds models by their names and aliases. With `keyed`, our API key goes no further."""
+    """Finds models by any of their names."""
 
-    def __init__(self, models: Mapping[str, Model], keyed: bool) -> None:
-        self.by_name = {name: m for m in models.values() for name in (m.name, *m.aliases)}
-        self._dropped = (*_OF_THE_BODY_AS_SENT, *(_OF_OUR_KEY if keyed else ()))
+    def __init__(self, models: Mapping[str, Model]) -> None:
+        self.by_name = {name: model for model in models.values() for name in model.names}
+        self.listed = [name for name, model in self.by_name.items() if not model.unlisted]
 
     def find(self, name: str) -> Model:
-        """Return the model with that name or alias."""
         if model := self.by_name.get(name):
             return model
-        names = [*self.by_name][:_NAMES_SHOWN] + ["..."] * (len(self.by_name) > _NAMES_SHOWN)
+        names = self.listed[:_NAMES_SHOWN] + ["..."] * (len(self.listed) > _NAMES_SHOWN)
         listed = ", ".join(names)
         raise Rejected("model_not_found", f"There is no model {name[:200]!r}. There are: {listed}")
 
-    def route(self, request: web.Request, body: bytes) -> tuple[Model, Call]:
-        """Return the model that the request is for, and the call to make."""
-        target = request.rel_url.raw_path_qs
-        if target.startswith(PREFIX):
-            model, target = self._by_path(target.removeprefix(PREFIX))
+    def route(self, request: web.Request, body: bytes, fallback: str | None = None) -> Route:
+        """`fallback` is the model for a request that names none."""
+        path, query = request.rel_url.raw_path, request.rel_url.raw_query_string
+        in_query = naming.in_urlencoded(query.encode(errors="surrogateescape"))
+        if path.startswith(PREFIX):
+            model, prefix, path = self._by_path(path)
+            content = _content(request, body if _looks_into_bodies(model) else b"")
         else:
-            model, body = self._by_content(request, body)
-        headers = _end_to_end(list(request.headers.items()), *self._dropped)
-        return model, Call(request.method, target, headers, body)
+            content, prefix = _content(request, body), ""
+            mention = content.form or in_query
+            name = content.fields.get("model", mention.name if mention else fallback)
+            if not isinstance(name, str):
+                raise content.problem or self._unnamed(request, content, body)
+            model = self.find(name)
+        if in_query and (known_as := _known_as(model, in_query.name)) != in_query.name:
+            raw = in_query.changed(query.encode(errors="surrogateescape"), known_as)
+            query = raw.decode(errors="surrogateescape")
+            prefix = prefix or PREFIX + quote(model.name)  # a redirect would repeat that name
+        target = f"{path}?{query}" if query else path
+        return Route(model, target, _edited(model, content, body), content.fields, prefix)
 
-    def _by_path(self, target: str) -> tuple[Model, str]:
+    def _by_path(self, path: str) -> tuple[Model, str, str]:
         """The longest name that fits is taken, since names may have slashes in them."""
-        path, mark, query = target.partition("?")
-        steps = path.split("/")
-        for count in range(min(len(steps), 16), 0, -1):
-            if model := self.by_name.get(unquote("/".join(steps[:count]))):
-                return model, f"/{'/'.join(steps[count:])}{mark}{query}"
-        return self.find(unquote(steps[0])), "/"
+        steps = path.removeprefix(PREFIX).split("/")
+        for count in range(min(len(steps), _MOST_STEPS), 0, -1):
+            if unquote(name := "/".join(steps[:count])) in self.by_name:
+                break
+        return self.find(unquote(name)), PREFIX + name, "/" + "/".join(steps[count:])
 
-    def _by_content(self, request: web.Request, body: bytes) -> tuple[Model, bytes]:
-        fields, name = None, request.query.get("model")
-        if request.content_type == "multipart/form-data":
-            name = _form_field(request.headers["Content-Type"], body) or name
-        elif body:
-            try:
-                fields = json.loads(body)
-            except (ValueError, RecursionError) as error:
-                if request.content_type == "application/x-www-form-urlencoded":
-                    name = _encoded_field(body) or name
-                if not name:
-                    raise Rejected("bad_request", f"The body is not JSON: {error}.") from None
-            name = fields.get("model", name) if isinstance(fields, dict) else name
-        if not isinstance(name, str):
-            raise Rejected(
-                "bad_request" if body or request.method == "POST" else "not_found",
-                f"Name a model, as `model` in the body or the query, or as {PREFIX}NAME/PATH.",
-            )
-        model = self.find(name)
-        if isinstance(fields, dict) and (known_as := model.served_as or model.name) != name:
-            body = json.dumps(fields | {"model": known_as}).encode()
-        return model, body
+    def _unnamed(self, request: web.Request, content: _Content, body: bytes) -> Unnamed:
+        unnamed = Unnamed(
+            "bad_request" if body or request.method == "POST" else "not_found",
+            f"Name a model, as `model` in the body or the query, or as {PREFIX}NAME/PATH.",
+        )
+        unnamed.fields = content.fields
+        return unnamed

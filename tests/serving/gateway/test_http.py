@@ -17,16 +17,14 @@ from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import Error
 from ckptscope.serving.config import Config
 from ckptscope.serving.service import check_exposure
-from support.gateway import Gateway, kill_servers, model, text_of
-from support.standin import MIB, World, wait_for
+from support.gateway import model, text_of
+from support.standin import MIB, wait_for
 
 CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
-def gateway(standin_libraries, tmp_path_factory):
-    world = World(standin_libraries, tmp_path_factory.mktemp("world"))
-    world.faults("no-nvml")
+def gateway(serve_for_module):
     models = {
         "a": model(aliases=["alias"], env={"WHERE": "at ${PORT}"}),
         "org/b": model(served_as="inner"),
@@ -36,15 +34,13 @@ def gateway(standin_libraries, tmp_path_factory):
         "mute": {"cmd": "sh -c 'sleep 100 # $PORT'", "start_timeout": 0.3},
         "brief": model(ttl=0.1),
     }
-    gateway = Gateway(world, models, max_body="1MiB", env={"CKPTSCOPE_API_KEY": "secret"})
+    gateway = serve_for_module(models, max_body="1MiB", env={"CKPTSCOPE_API_KEY": "secret"})
     gateway.headers = {"Authorization": "Bearer secret"}
-    yield gateway
-    world.close()
-    kill_servers(world.folder)
+    return gateway
 
 
 def test_it_says_that_nothing_is_swapped_without_a_gpu(gateway):
-    assert "nothing is being swapped" in gateway.events("notice")[0]["message"]
+    assert any("nothing is being swapped" in each["message"] for each in gateway.events("notice"))
     gateway.chat("brief")
     wait_for(lambda: gateway.events("swap", model="brief", to="stopped", why="idle"))
     gateway.chat("brief")
@@ -64,7 +60,7 @@ def test_the_prefix_passes_anything_on_as_it_is(gateway):
     assert (seen["method"], seen["path"], seen["body"]) == ("PUT", "/x%2Fy/?q=a%20b&r", "\xff\0")
     assert seen["headers"]["X-Mine"] == "1" and "secret" not in json.dumps(seen)
     assert gateway.ask("/upstream/a/two%0Alines")["path"] == "/two%0Alines"
-    env = gateway.ask("/upstream/a")["env"]
+    env = gateway.ask("/upstream/a/")["env"]
     assert env["WHERE"] == f"at {gateway.row('a')['port']}" and env["CKPTSCOPE_DIRECT"] == "1"
 
 
@@ -73,7 +69,7 @@ def test_forms_queries_and_compressed_bodies_name_their_model(gateway):
     seen = gateway.ask("/v1/audio/x", form, Content_Type="multipart/form-data; boundary=x")
     assert seen["body"] == form.decode()
     encoded = "application/x-www-form-urlencoded"  # which curl also says of JSON
-    for body in (b"x=1&model=org%2Fb", b'{"model": "a", "x": "&model=nobody&"}'):
+    for body in (b"x=1&model=%61", b'{"model": "a", "x": "&model=nobody&"}'):
         assert gateway.ask("/x", body, Content_Type=encoded)["body"] == body.decode()
     assert gateway.ask("/props?model=a")["path"] == "/props?model=a"
     packed = gzip.compress(b'{"model": "a"}')

@@ -1,71 +1,3 @@
-<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<link rel="icon" href="data:,">
-<title>ckptscope serve</title>
-<style>
-  :root {
-    color-scheme: light dark;
-    --ink: light-dark(#1c2430, #e4e8ee);
-    --faint: light-dark(#5c6877, #98a3b1);
-    --line: light-dark(#dde2e8, #333b46);
-    --well: light-dark(#eef1f4, #232932);
-    --running: #1b7f4b; --parked: #1f6fb5; --host: #7a54b8; --store: #9a6200; --stopped: #667180;
-    --bad: light-dark(#b3261e, #ff8a80);
-  }
-  body {
-    font: 15px/1.45 system-ui, sans-serif; color: var(--ink); background: light-dark(#fff, #171b21);
-    max-width: 68rem; margin: 1.5rem auto; padding: 0 1rem;
-  }
-  h1 { font-size: 1.4rem; margin: 0; }
-  h2 { font-size: 1.05rem; margin: 1.8rem 0 .5rem; }
-  p { margin: .2rem 0; }
-  .faint, th { color: var(--faint); }
-  .bad { color: var(--bad); }
-  .scroll { overflow-x: auto; }
-  table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
-  th { font-weight: 500; font-size: .85rem; }
-  th, td {
-    text-align: left; padding: .35rem 1rem .35rem 0; white-space: nowrap; vertical-align: baseline;
-    border-bottom: 1px solid var(--line);
-  }
-  .continued td { border-bottom: 0; }
-  .number { text-align: right; }
-  td.words { white-space: normal; min-width: 14rem; overflow-wrap: anywhere; }
-  .state { color: #fff; border-radius: .7em; padding: .05em .6em; font-size: .85rem; }
-  .running { background: var(--running); } .parked { background: var(--parked); }
-  .host { background: var(--host); } .store { background: var(--store); }
-  .stopped { background: var(--stopped); }
-  .meter { margin: .5rem 0; overflow-wrap: anywhere; }
-  .bar { display: flex; height: 1.6rem; background: var(--well); border-radius: 4px; overflow: hidden; }
-  .bar span {
-    color: #fff; font-size: .8rem; line-height: 1.6rem; text-indent: .4em; white-space: nowrap;
-    overflow: hidden; text-overflow: ellipsis; box-shadow: inset -1px 0 var(--well); min-width: 2px;
-  }
-</style>
-<h1>ckptscope serve</h1>
-<p id="summary" class="faint" role="status">Connecting…</p>
-<form id="login" hidden>
-  <label>API key <input id="key" type="password" autocomplete="off"></label> <button>Show</button>
-</form>
-<main hidden>
-  <h2>Memory</h2>
-  <div id="memory"></div>
-  <h2>Models</h2>
-  <div class="scroll"><table>
-    <thead><tr><th>Model<th>State<th>Where<th class="number">On each GPU<th class="number">Host RAM
-      <th class="number">In flight<th class="number">Waiting
-    <tbody id="models">
-  </table></div>
-  <h2>Latest swaps</h2>
-  <div class="scroll"><table>
-    <thead><tr><th>Time<th>Model<th>Move<th class="number">Took<th class="number">Request waited
-      <th>Why<th>Steps
-    <tbody id="swaps">
-  </table></div>
-</main>
-<script>
 "use strict";
 const ORDER = ["running", "parked", "host", "store", "stopped"];
 const $ = id => document.getElementById(id);
@@ -173,5 +105,3 @@ $("login").onsubmit = event => {
   refresh();
 };
 refresh();
-</script>
-</html>
