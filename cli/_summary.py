@@ -22,7 +22,7 @@ def print_summary(found: Comparison) -> None:
             print()
             print_table(*table)
     print()
-    print("\n".join(summary.remarks(found)), flush=True)
+    print("\n".join(summary.about_rates(found) + summary.remarks(found)), flush=True)
     for warning in summary.warnings(found):
         if warning != alarm:
             note(warning)
@@ -31,10 +31,13 @@ def print_summary(found: Comparison) -> None:
 def print_summaries(captures: list[Comparison]) -> None:
     """Print how the captures compare, if there are several, and then each under its name."""
     names = side_by_side.file_names(captures)
-    if entries := side_by_side.entries(captures):
+    if len(captures) > 1:
         for name, found in zip(names, captures, strict=True):
             if alarm := summary.alarm(found):
                 print(printable(f"{name}: {alarm}"))
+    for trouble in side_by_side.troubles(captures):
+        print(printable(trouble))
+    if entries := side_by_side.entries(captures):
         print(printable(side_by_side.headline(entries)))
         print(*(printable(f"  {line}") for line in side_by_side.findings(entries)), "", sep="\n")
         print_table(*side_by_side.times_table(entries))

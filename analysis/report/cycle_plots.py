@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from ckptscope import plots, text
 from ckptscope.analysis.breakdown import ALL_PARTS, MOVING, Breakdown
 from ckptscope.analysis.cycles import Comparison, Cycle
-from ckptscope.analysis.joint import Joint
+from ckptscope.analysis.report.flow import flow, flow_rate
 from ckptscope.analysis.report.summary import MODE_NAMES, PART_NAMES, parts_of
-from ckptscope.tracer.capture.records import Rows, Step
 
 PART_COLOURS = {
     "map": plots.ORANGE,
@@ -129,26 +128,8 @@ def timeline(cycles: Sequence[Cycle], width: float = plots.WIDE) -> Figure:
     return made
 
 
-def _flow(phase: Breakdown) -> tuple[Rows, Floats]:
-    """Return the rows of the path that moved most, in order of their ends, and their bytes."""
-    direct = phase.direct.moved > phase.copied_bytes
-    rows = phase.steps[phase.steps["request"] == Step.TRANSFER] if direct else phase.copies
-    rows = rows[np.argsort(rows["end_ns"], kind="stable")]
-    return rows, rows["offset" if direct else "length"].astype(np.float64)
-
-
-def copy_rate(phase: Breakdown) -> float:
-    """Return bytes a second while data flows, waits for DMA included. A job's ranks add up."""
-    if isinstance(phase, Joint):  # its parts follow only the rank that it waits for
-        rows, lengths = _flow(phase)
-        flowing_ns = int(rows["end_ns"].max(initial=0)) - int(rows["start_ns"].min(initial=1 << 62))
-        return float(lengths.sum()) * 1e9 / max(flowing_ns, 1)
-    flowing_ns = sum(phase.parts_ns.get(part, 0) for part in ("copy", "dma_wait", "transfer"))
-    return (phase.copied_bytes + phase.direct.moved) * 1e9 / max(flowing_ns, 1)
-
-
 def _rate_over_time(phase: Breakdown) -> tuple[Floats, Floats]:
-    copies, lengths = _flow(phase)
+    copies, lengths = flow(phase)
     times = np.append(copies["start_ns"].min(), copies["end_ns"]).astype(np.int64)
     times -= phase.phase.start_ns
     cuts = np.linspace(times[0], max(times[-1], times[0] + 1), min(_RATE_POINTS, len(copies)) + 1)
@@ -161,13 +142,13 @@ def rates(found: Comparison, width: float = plots.WIDE) -> Figure | None:
     cycles = [
         cycle
         for cycle in cycles
-        if all(name in cycle.phases and _flow(cycle.phases[name])[1].any() for name in MOVING)
+        if all(name in cycle.phases and flow(cycle.phases[name])[1].any() for name in MOVING)
     ]
     if not cycles:
         return None
-    out, back = (copy_rate(cycles[-1].phases[name]) for name in MOVING)
+    out, back = (flow_rate(cycles[-1].phases[name]) for name in MOVING)
     mode = MODE_NAMES[cycles[-1].mode]
-    title = f"While data flows, {mode}: {text.rate(out)} out and {text.rate(back)} in"
+    title = f"Flow rate, {mode}: {text.rate(out)} out and {text.rate(back)} in"
     pinned_out, pinned_in = (found.ceiling("pinned", name) for name in MOVING)
     if pinned_out and pinned_in:
         title += f", {out / pinned_out:.0%} and {back / pinned_in:.0%} of the link"
@@ -187,7 +168,7 @@ def rates(found: Comparison, width: float = plots.WIDE) -> Figure | None:
         for memory in ("pinned", "pageable"):
             plots.ceiling(axes, memory, found.ceiling(memory, name))
         axes.set_xlim(left=0)
-        plots.tidy(axes, "since the phase began (s)", "copy rate (GiB/s)", name)
+        plots.tidy(axes, "since the phase began (s)", "flow rate (GiB/s)", name)
     panels[0].set_ylim(0, panels[0].get_ylim()[1] * 1.05)
     plots.legend(made, panels[0])
     return made

@@ -17,6 +17,7 @@ from ckptscope.analysis.cycles import Comparison, Cycle
 from ckptscope.analysis.explain.explanation import Explanation, cycles_text, explanations
 from ckptscope.analysis.histograms import Bar, bars
 from ckptscope.analysis.report import cycle_plots, side_by_side, summary
+from ckptscope.analysis.report.flow import flow_rate
 from ckptscope.analysis.report.slowest import SlowCall, slowest_calls
 from ckptscope.files import PAGE, replacing
 from ckptscope.nvheaders import tables
@@ -71,7 +72,7 @@ def _stacks(cycles: Sequence[tuple[str, Cycle]]) -> dict[str, Any] | None:
 
 def _staging_row(out: Breakdown, back: Breakdown) -> list[str]:
     def flow(phase: Breakdown) -> str:
-        return text.rate(cycle_plots.copy_rate(phase)) if phase.copied_bytes else "not recorded"
+        return text.rate(flow_rate(phase)) if phase.copied_bytes else "not recorded"
 
     return [
         text.size(out.staging_bytes),
@@ -90,8 +91,8 @@ def _staging_table(found: Comparison) -> summary.Table:
         "mode",
         "size",
         "map",
-        "copy out",
-        "copy in",
+        "flow out",
+        "flow in",
         "unmap",
         "copies",
         "threads",
@@ -182,6 +183,7 @@ def _section(found: Comparison, file_name: str) -> dict[str, Any]:
         "findings": summary.findings(found, explained) + _slowest_sentence(slowest),
         "stacks": _stacks([(summary.MODE_NAMES[cycle.mode], cycle) for cycle in cycles]),
         "modes": summary.modes_table(found),
+        "about_rates": summary.about_rates(found),
         "has_link": "ceilings" in found.meta,
         "ranks": summary.ranks_table(found),
         "explained": _worth_explaining(found, explained),
@@ -236,6 +238,7 @@ def write(captures: Sequence[Comparison], path: Path, banner: str | None = None)
     page = environment.get_template("page.html").render(
         sections=list(map(_section, captures, side_by_side.file_names(captures))),
         comparison=_comparison(captures),
+        troubles=side_by_side.troubles(captures),
         banner=banner,
         mode_names=summary.MODE_NAMES,
         part_names=summary.PART_NAMES,

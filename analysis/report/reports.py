@@ -108,8 +108,7 @@ def report(
     page = None if output is None else Path(output)
     found = read_and_write(list(map(Path, captures)), page, Selection.of(cycle, mode, phase, pid))
     summaries = list(map(_summary, found))
+    headline, findings = summaries[0].headline, summaries[0].findings
     if entries := side_by_side.entries(found):
-        return Report(
-            side_by_side.headline(entries), side_by_side.findings(entries), summaries, page
-        )
-    return Report(summaries[0].headline, summaries[0].findings, summaries, page)
+        headline, findings = side_by_side.headline(entries), side_by_side.findings(entries)
+    return Report(headline, side_by_side.troubles(found) + findings, summaries, page)

@@ -33,57 +33,104 @@ class Entry(NamedTuple):
         return f"{self.file} ({MODE_NAMES[self.cycle.mode]})"
 
 
-def entries(captures: Sequence[Comparison]) -> list[Entry]:
-    """Return nothing unless at least two captures have a complete cycle."""
-    if sum(bool(found.modes) for found in captures) < 2:
+def troubles(captures: Sequence[Comparison]) -> list[str]:
+    """Return what went wrong in each of several captures, which is told before their times."""
+    if len(captures) < 2:
         return []
-    named = zip(file_names(captures), captures, strict=True)
-    return [Entry(name, c, mode.typical) for name, c in named for mode in c.modes.values()]
+    said = []
+    for name, found in zip(file_names(captures), captures, strict=True):
+        words = [each for each in summary.warnings(found) if each != summary.alarm(found)]
+        if not found.modes:
+            words.append("It holds no complete checkpoint and restore, so it is not compared.")
+        said += [f"{name}: {' '.join(words)}"] * bool(words)
+    return said
 
 
-def _pairs(every: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
-    """Pair each later capture with the first: by the last mode that they share, if there is one."""
-    firsts = {entry.cycle.mode: entry for entry in every if entry.found is every[0].found}
-    later = sorted(every[len(firsts) :], key=lambda entry: entry.cycle.mode in firsts)
-    best = {id(entry.found): entry for entry in later}
-    return [(firsts.get(e.cycle.mode, every[0]), e) for e in every if best.get(id(e.found)) is e]
+def entries(captures: Sequence[Comparison]) -> list[Entry]:
+    """Return them mode by mode, or nothing unless at least two captures have a complete cycle."""
+    named = [pair for pair in zip(file_names(captures), captures, strict=True) if pair[1].modes]
+    if len(named) < 2:
+        return []
+    modes = dict.fromkeys(mode for _, found in named for mode in found.modes)
+    return [
+        Entry(name, found, found.modes[mode].typical)
+        for mode in modes
+        for name, found in named
+        if mode in found.modes
+    ]
+
+
+def _baseline(every: Sequence[Entry], entry: Entry) -> Entry | None:
+    """The first capture's entry of the same mode, or else its first. Its own entries have none."""
+    firsts = {first.cycle.mode: first for first in every if first.found is every[0].found}
+    return None if entry.found is every[0].found else firsts.get(entry.cycle.mode, every[0])
+
+
+def _pairs(every: Sequence[Entry]) -> list[list[tuple[Entry, Entry]]]:
+    """Pair each later capture with the first: in each mode that they share, or by its last."""
+    by_capture: dict[int, list[tuple[Entry, Entry]]] = {}
+    for new in every:
+        if old := _baseline(every, new):
+            by_capture.setdefault(id(new.found), []).append((old, new))
+    return [
+        [(old, new) for old, new in pairs if old.cycle.mode == new.cycle.mode] or pairs[-1:]
+        for pairs in by_capture.values()
+    ]
 
 
 def _ratio(old: Entry, new: Entry) -> float:
     return max(old.cycle.moving_ns, 1) / max(new.cycle.moving_ns, 1)
 
 
+def _how_fast(old: Entry, new: Entry) -> str:
+    ratio = _ratio(old, new)
+    how = f"{ratio:.1f} times as fast" if ratio > 1 else f"{1 / ratio:.1f} times as slow"
+    return "about as fast" if how.startswith("1.0 ") else how
+
+
 def headline(every: Sequence[Entry]) -> str:
     sentences = []
-    for old, new in _pairs(every):
-        ratio = _ratio(old, new)
-        how = f"{ratio:.1f} times as fast as" if ratio > 1 else f"{1 / ratio:.1f} times as slow as"
-        how = "about as fast as" if how.startswith("1.0 ") else how
-        times = (text.duration(entry.cycle.moving_ns) for entry in (new, old))
-        sentences.append(f"{new.label} is {how} {old.label}: {' against '.join(times)}.")
+    for pairs in _pairs(every):
+        old, new = pairs[0]
+        if len(pairs) > 1:
+            sentences.append(f"{new.file} against {old.file}, by mode.")
+            sentences += [
+                f"{MODE_NAMES[b.cycle.mode].capitalize()}: {_how_fast(a, b)}." for a, b in pairs
+            ]
+        else:
+            times = " against ".join(text.duration(each.cycle.moving_ns) for each in (new, old))
+            sentences.append(f"{new.label} is {_how_fast(old, new)} as {old.label}: {times}.")
     return " ".join(sentences)
 
 
+def _largest_change(old: Entry, new: Entry) -> str:
+    before, after = summary.parts_of(old.cycle), summary.parts_of(new.cycle)
+    part = max(ALL_PARTS, key=lambda name: abs(before[name] - after[name]))
+    return (
+        f"The largest change in {new.label} is in {summary.PART_PHRASES[part]}: from "
+        f"{text.duration(before[part])} to {text.duration(after[part])}."
+    )
+
+
 def findings(every: Sequence[Entry]) -> list[str]:
-    """Return what changed most in each pair, and what makes a pair unlike."""
+    """Return what changed most in each pair, and what makes two captures unlike."""
     said = []
-    for old, new in _pairs(every):
-        before, after = summary.parts_of(old.cycle), summary.parts_of(new.cycle)
-        part = max(ALL_PARTS, key=lambda name: abs(before[name] - after[name]))
-        said.append(
-            f"The largest change in {new.file} is in {summary.PART_PHRASES[part]}: from "
-            f"{text.duration(before[part])} to {text.duration(after[part])}."
-        )
-        sizes = old.cycle.size_bytes, new.cycle.size_bytes
+    for pairs in _pairs(every):
+        said += [_largest_change(*pair) for pair in pairs]
+        sizes = [entry.cycle.size_bytes for entry in pairs[-1]]
         if max(sizes) - min(sizes) > _SAME_SIZE * max(sizes):
             said.append(f"They differ in size: {' and '.join(map(text.size, sizes))}.")
-        machines = dict.fromkeys(summary.machine(entry.found.meta) for entry in (old, new))
+        machines = dict.fromkeys(summary.machine(entry.found.meta) for entry in pairs[-1])
         if len(machines) > 1:
             said.append(f"They differ in their machines: {'; and '.join(machines)}.")
     return said
 
 
 def times_table(every: Sequence[Entry]) -> Table:
+    def against(entry: Entry) -> list[str]:
+        old = _baseline(every, entry)
+        return [f"{_ratio(old, entry):.1f}x", old.label] if old else ["", ""]
+
     rows = [
         [
             entry.file,
@@ -91,11 +138,11 @@ def times_table(every: Sequence[Entry]) -> Table:
             text.size(entry.cycle.size_bytes),
             *(text.duration(entry.cycle.way_ns(name)) for name in MOVING),
             text.duration(entry.cycle.moving_ns),
-            "" if entry is every[0] else f"{_ratio(every[0], entry):.1f}x",
+            *against(entry),
         ]
         for entry in every
     ]
-    return Table(["capture", "mode", "size", *MOVING, "both", "speed-up"], rows, 2)
+    return Table(["capture", "mode", "size", *MOVING, "both", "speed-up", "against"], rows, 2)
 
 
 def parts_table(every: Sequence[Entry]) -> Table:

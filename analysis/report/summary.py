@@ -10,6 +10,7 @@ from ckptscope import text
 from ckptscope.analysis.breakdown import ALL_PARTS, MOVING, PARTS
 from ckptscope.analysis.cycles import MODES, Comparison, Cycle, Mode
 from ckptscope.analysis.explain.explanation import Explanation, cycles_text
+from ckptscope.analysis.report.flow import flow_rate
 from ckptscope.analysis.secrets import program_name, without_arguments
 from ckptscope.tracer import host
 from ckptscope.tracer.capture.meta import Meta
@@ -169,11 +170,15 @@ def _time(cycle: Cycle, name: str) -> str:
     return text.duration(ns) if ns else "-"
 
 
-def _rate(found: Comparison, cycle: Cycle, name: str) -> str:
+def _effective_rate(cycle: Cycle, name: str) -> float:
     """Over the whole phase, fixed costs included."""
+    return cycle.moved_bytes(name) * 1e9 / max(cycle.way_ns(name), 1)
+
+
+def _rate(found: Comparison, cycle: Cycle, name: str) -> str:
     if not cycle.way_ns(name):
         return "-"
-    rate = cycle.moved_bytes(name) * 1e9 / cycle.way_ns(name)
+    rate = _effective_rate(cycle, name)
     pinned = found.ceiling("pinned", name)
     return text.rate(rate) + (f" ({rate / pinned:.0%})" if pinned else "")
 
@@ -199,6 +204,26 @@ def modes_table(found: Comparison) -> Table:
     share = " (of link)" if "ceilings" in found.meta else ""
     header = ["mode", "runs", "median cycle", *MOVING, "both", "range", "speed-up"]
     return Table([*header, f"out{share}", f"in{share}", "data"], rows)
+
+
+def about_rates(found: Comparison) -> list[str]:
+    """Return what belongs right below the table of modes: what its rates are, and why one is
+    above the link's."""
+    if not found.modes:
+        return []
+    said = ["Out and in are effective rates: all the memory, over the whole phase."]
+    for cycle in shown_cycles(found):
+        for name in MOVING:
+            pinned, phase = found.ceiling("pinned", name), cycle.phases.get(name)
+            if not (pinned and phase and phase.direct.moved < phase.direct.total):
+                continue
+            if (share := _effective_rate(cycle, name) / pinned) > 1:
+                said.append(
+                    f"The {name} ({MODE_NAMES[cycle.mode]}) shows {share:.0%} of the link because "
+                    f"only {text.size(phase.direct.moved + phase.copied_bytes)} of "
+                    f"{text.size(cycle.moved_bytes(name))} had to cross it."
+                )
+    return said
 
 
 def shown_cycles(found: Comparison) -> list[Cycle]:
@@ -254,15 +279,15 @@ def direct_table(found: Comparison) -> Table:
             text.size(direct.zeros),
             text.size(direct.unchanged),
             f"{text.size(direct.moved)} ({direct.moved / direct.total:.0%})",
-            text.rate(direct.moved * 1e9 / ns) if (ns := phase.transfer_ns) else "-",
             text.size(phase.copied_bytes),
+            text.rate(rate) if (rate := flow_rate(phase)) else "-",
         ]
         for cycle in shown_cycles(found)
         for name, phase in cycle.phases.items()
         if (direct := phase.direct).total
     ]
-    header = ["mode", "phase", "direct path", "zeros", "unchanged", "moved", "while moving"]
-    return Table([*header, "staging path"], rows, 2)
+    header = ["mode", "phase", "direct path", "zeros", "unchanged", "moved", "staging path"]
+    return Table([*header, "flow rate"], rows, 2)
 
 
 def cycles_table(found: Comparison, explained: Sequence[Explanation]) -> Table:
@@ -299,8 +324,6 @@ def remarks(found: Comparison) -> list[str]:
             )
     if any(len(cycle.ranks) > 1 for cycle in found.cycles):
         said.append("A job's phase lasts while any rank is in it, so ranks' times may overlap.")
-    if direct_table(found).rows:
-        said.append("Rates count all the memory, moved or not, so they may exceed the link's.")
     moving = [c.phases[name] for c in found.cycles for name in MOVING if name in c.phases]
     if found.modes and moving and not any(p.copied_bytes or len(p.steps) for p in moving):
         said.append("This capture has no record of the copies, so their time is in the rest.")

@@ -1,6 +1,7 @@
 """The look that all charts share, and their way out to a page or a file."""
 
 import io
+import textwrap
 from pathlib import Path
 
 import matplotlib
@@ -36,13 +37,15 @@ MODE_COLOURS = {
     "direct-kept": ORANGE,
 }
 WIDE, NARROW = 10.5, 4.0  # inches: for a desk's screen, and for a phone's
+_TITLE_LETTERS_AN_INCH, _TITLE_LINE_INCHES = 9, 0.2
+_IN_THE_DARK = {INK: "#e4e8ee", FAINT: "#a3acb9", GREY: "#6b7280", "#ffffff": "#14181f"}
 # A picture in a page follows the reader's choice of a dark theme by a style sheet of its own.
 _DARK = (
-    "<style>@media (prefers-color-scheme: dark) {"
+    "<style>@media screen and (prefers-color-scheme: dark) {"
     + "".join(
         f'[style*="{paint}: {light}"] {{ {paint}: {dark} !important }}'
         for paint in ("fill", "stroke")
-        for light, dark in {INK: "#e4e8ee", FAINT: "#a3acb9", GREY: "#6b7280"}.items()
+        for light, dark in _IN_THE_DARK.items()
     )
     + "}</style></svg>"
 )
@@ -112,10 +115,11 @@ def render(made: Figure, kind: str) -> bytes:
 
 
 def for_page(made: Figure) -> bytes:
-    """Return an SVG that suits a light or a dark page. The page shows the title, as text."""
-    made.texts[0].set_visible(False)
-    for background in (made.patch, *(axes.patch for axes in made.axes)):
-        background.set_alpha(0)
+    """Return an SVG that suits a light or a dark page. It has its own title and background, so
+    that it can still be read once it is saved from there."""
+    lines = textwrap.wrap(made.get_suptitle(), int(made.get_figwidth() * _TITLE_LETTERS_AN_INCH))
+    made.texts[0].set_text("\n".join(lines))
+    made.set_figheight(made.get_figheight() + _TITLE_LINE_INCHES * (len(lines) - 1))
     return render(made, "svg").replace(b"</svg>", _DARK.encode())
 
 

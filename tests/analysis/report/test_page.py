@@ -1,32 +1,37 @@
 """The page, as a reader meets it in a real browser."""
 
+import base64
 import io
-import os
 import re
-import shutil
 
 import matplotlib.image
 import pytest
 
 import ckptscope
 from ckptscope.tracer.capture.records import Flag
+from support.browser import chromium
 from support.records import rank_cycle, timed_capture
 from support.standin import DATA, ROOT
 
 HOSTILE = "<script>alert(1)</script><img src=x>\x1b[2J$\\frac$"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+EVERY_MODE = ROOT / "experiments" / "measure" / "demo.ckpt"
+TWO_DRIVERS = sorted((ROOT / "notebooks/data/libcuda").glob("*.ckpt"))
 
 
 @pytest.fixture(scope="module")
 def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    path = next(filter(None, map(shutil.which, names)), None)
-    if not path and not os.environ.get("CI"):
-        pytest.skip("needs Chromium")
-    from playwright.sync_api import sync_playwright
+    with chromium() as started:
+        yield started
 
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+@pytest.fixture(scope="module")
+def every_mode(tmp_path_factory):
+    return ckptscope.report(EVERY_MODE, output=tmp_path_factory.mktemp("p") / "p.html").page
+
+
+@pytest.fixture(scope="module")
+def two_drivers(tmp_path_factory):
+    return ckptscope.report(*TWO_DRIVERS, output=tmp_path_factory.mktemp("p") / "p.html").page
 
 
 @pytest.fixture(scope="module")
@@ -181,13 +186,77 @@ def test_no_word_is_broken_and_nothing_hides_at_any_width(visit, real, width):
     assert min(scales) > 0.7  # so a chart's text can still be read
 
 
-def test_no_column_hides_when_captures_of_every_mode_are_compared(visit, tmp_path):
-    captures = sorted((ROOT / "notebooks/data/libcuda").glob("*.ckpt"))
-    page = visit(ckptscope.report(*captures, output=tmp_path / "p.html").page)
-    assert page.locator(".table").evaluate_all(
-        "ts => ts.every(t => t.scrollWidth <= t.clientWidth)"
-    )
+FITS = "ts => ts.every(t => t.scrollWidth <= t.clientWidth)"
+ARE_TABLES = "ts => ts.every(t => getComputedStyle(t).display == 'table')"
+
+
+def test_no_column_hides_and_tables_stay_tables_down_to_a_small_laptop(
+    visit, every_mode, two_drivers
+):
+    for page in map(visit, (every_mode, two_drivers)):
+        for width, media in ((1280, "screen"), (1024, "screen"), (980, "screen"), (710, "print")):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.emulate_media(media=media)
+            assert page.locator(".table").evaluate_all(FITS), width
+            assert page.locator("table").evaluate_all(ARE_TABLES), width
     assert rows(page.locator("#comparison table").last)[-1]["transfer"] == "115.4 ms"
+
+
+def test_two_captures_are_compared_mode_by_mode(visit, two_drivers):
+    page, (first, second) = visit(two_drivers), ckptscope.report(*TWO_DRIVERS).captures
+    table = rows(page.locator("#comparison table"))
+    assert [row["capture"] for row in table] == ["580.ckpt", "590.ckpt"] * 5
+    for mode, old, new in zip(first.modes, table[::2], table[1::2], strict=True):
+        ratio = first.modes[mode].total_ns / second.modes[mode].total_ns
+        assert (new["speed-up"], new["against"]) == (f"{ratio:.1f}x", f"580.ckpt ({old['mode']})")
+        assert f"{new['mode'].capitalize()}: " in page.locator("h1").first.inner_text()
+
+
+def test_a_second_capture_that_failed_is_told_first(visit, world, tmp_path):
+    failed = timed_capture(tmp_path / "failed.ckpt", rank_cycle(7, 1, 64)[:4])
+    found = ckptscope.report(DATA / "stalled.ckpt", failed, output=tmp_path / "p.html")
+    said = visit(found.page).locator("body > *").first.inner_text()
+    assert said.startswith("failed.ckpt: A checkpoint got no reply") and "not compared" in said
+    assert found.findings[0] == said
+    assert world.ckptscope("report", DATA / "stalled.ckpt", failed).stdout.startswith(said)
+
+
+def svg_of(image):
+    return base64.b64decode(image.get_attribute("src").partition(",")[2]).decode()
+
+
+def test_a_checkpoint_has_two_named_rates_and_one_above_the_link_is_explained(visit, every_mode):
+    page = visit(every_mode)
+    assert rows(page.locator("table"))[-1]["out (of link)"] == "48.0 GiB/s (103%)"
+    below = page.locator(".table + p").first.inner_text()
+    assert "effective rates" in below and "103% of the link because only 1.6 GiB of 8.5" in below
+    out, back = (row["flow rate"] for row in rows(page.locator("table", has_text="zeros"))[-2:])
+    title = page.locator("figure img").last.get_attribute("alt")
+    assert title.startswith(f"Flow rate, direct, kept copy: {out} out and {back} in")
+
+
+def pixels(shot):
+    return matplotlib.image.imread(io.BytesIO(shot))[..., :3]
+
+
+def test_a_chart_saved_in_the_dark_has_its_title_and_its_ground(visit, browser, real, tmp_path):
+    image = visit(real, scheme="dark").locator("figure img").first
+    assert f"<!-- {image.get_attribute('alt')} -->" in svg_of(image)
+    viewer = browser.new_page(color_scheme="dark")
+    viewer.set_content(f'<body style="background: #fff"><img src="{image.get_attribute("src")}">')
+    viewer.add_style_tag(content=":root { color-scheme: dark }")
+    lightness = pixels(viewer.locator("img").screenshot()).mean(axis=2)
+    assert lightness.mean() < 0.3 and lightness[1:25, 1:-1].max() > 0.8
+
+
+def test_printing_keeps_the_first_chart_and_dark_ink(visit, real):
+    page = visit(real, scheme="dark")
+    page.emulate_media(media="print")
+    # A browser leaves out the backgrounds that are not marked as exact, and the bars are such.
+    adjust = "all => all.map(one => getComputedStyle(one).printColorAdjust)"
+    assert {*page.locator(".stack div, .key i").evaluate_all(adjust)} == {"exact"}
+    heading = pixels(page.locator("h1").screenshot())
+    assert heading.min() < 0.2 and heading.mean() > 0.7
 
 
 def test_the_dark_theme_reaches_the_charts(visit, real):
