@@ -91,7 +91,7 @@ def test_a_jobs_rate_is_over_the_time_for_which_any_rank_was_transferring(run, t
         return records
 
     path = timed_capture(tmp_path / "c", rank(1, 600, 0, 500), rank(2, 700, 100, 110))
-    assert "2.0 GiB (100%) 4.0 GiB/s" in " ".join(run("report", path).split())
+    assert "2.0 GiB (100%) 0 B 4.0 GiB/s" in " ".join(run("report", path).split())
 
 
 def test_real_direct_cycles_are_told_apart_and_are_quiet():
