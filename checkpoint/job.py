@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from ckptscope.checkpoint.driver import devicemap, service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import NoProcess
+from ckptscope.checkpoint.errors import NoProcess, Refused
 from ckptscope.checkpoint.host.log import WARNING, log
 from ckptscope.checkpoint.transition import arguments, operations
 from ckptscope.checkpoint.transition.observer import Observer, ProgressCallback
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 DEFAULT_TIMEOUT_MS = 10_000
+_MOST_ROUNDS = 3  # of suspending processes that began to use CUDA during the round before
 
 
 class Job:
@@ -96,6 +97,7 @@ class Job:
         with self._transition("lock", timeout_ms, cancel=cancel) as run:
             run.lock(run.among(State.RUNNING))
             run.check_cancelled()
+            self._refuse_newcomers(run)
         return run.result
 
     def unlock(self, timeout_ms: int = DEFAULT_TIMEOUT_MS) -> Result:
@@ -119,6 +121,7 @@ class Job:
         """
         with self._transition("lock", timeout_ms, cancel=cancel) as run:
             run.lock(ours := run.among(State.RUNNING))
+            self._refuse_newcomers(run)
             run.delegate()
             with run.signals_let_through():
                 yield
@@ -142,11 +145,23 @@ class Job:
         the GPU and their contexts stay. With `store`, the images go to that folder.
         """
         folder = None if store is None else os.path.abspath(folder_name(store))
-        with self._transition("suspend", timeout_ms, cancel=cancel) as run:
+
+        def take_off(run: Transition) -> None:
             if self._tree:
                 run.log.add_facts(fellows=[client.identity for client in self._clients])
             operations.suspend(run, force, keep_context, folder)
             run.check_cancelled()
+
+        with self._transition("suspend", timeout_ms, cancel=cancel) as run, ExitStack() as later:
+            take_off(run)
+            for _ in range(_MOST_ROUNDS):
+                if not (newcomers := self._newcomers(run)):
+                    break
+                late = self._new_transition(newcomers, "suspend", timeout_ms, cancel=cancel)
+                run.members += late.members
+                take_off(later.enter_context(late))
+            else:
+                self._refuse_newcomers(run)
         return run.result
 
     def resume(
@@ -166,6 +181,8 @@ class Job:
         """
         pairs = devicemap.parse(device_map)
         how = {"wait_s": wait, "cancel": cancel, "outlives_members": True}
+        if self._tree:
+            self._find_strays()
         with self._transition("resume", timeout_ms, **how) as run:
             if self._tree:
                 operations.report_lost_fellows(run)
@@ -203,6 +220,34 @@ class Job:
         self._clients = [*known.values()]
         self.pids = [client.pid for client in self._clients or self._roots]
 
+    def _find_strays(self) -> None:
+        """Add the processes that were suspended with the tree, and have left it since."""
+        from ckptscope.checkpoint.admission import needs
+
+        self._find_members()
+        known = {client.identity[:2]: client for client in self._clients}
+        for client in self._clients:
+            for fellow in needs.fellows(client):
+                if not fellow.has_exited():
+                    known.setdefault(fellow.identity[:2], fellow)
+        self._clients = [*known.values()]
+
+    def _newcomers(self, run: Transition) -> list[Client]:
+        """Return the processes of the tree that have begun to use CUDA during the transition."""
+        if not self._tree:
+            return []
+        self._find_members()
+        taken = {member.client.identity[:2] for member in run.members}
+        return [c for c in self._clients if c.identity[:2] not in taken and not c.has_exited()]
+
+    def _refuse_newcomers(self, run: Transition) -> None:
+        for client in self._newcomers(run):
+            raise Refused(
+                f"Process {client.pid} of the tree began to use CUDA meanwhile. "
+                "Try again once the program has finished starting.",
+                code="busy",
+            )
+
     def _forget_the_dead(self) -> None:
         living = []  # a new list, since another thread may be using the old one
         for client in self._clients:
@@ -212,19 +257,19 @@ class Job:
                 living.append(client)
         self._clients, self.pids = living, [client.pid for client in living] or self.pids
 
+    def _new_transition(
+        self, clients: list[Client], verb: str, timeout_ms: int, **how: Any
+    ) -> Transition:
+        how |= {"sequential": self._sequential, "observer": self._observer}
+        return Transition(clients, verb, timeout_ms=timeout_ms or 0, **how)
+
     @contextmanager
     def _transition(self, verb: str, timeout_ms: int, **how: Any) -> Iterator[Transition]:
         self._find_members()
         if self._tree and not how.get("outlives_members"):
             self._forget_the_dead()
-        run = Transition(
-            self._clients or self._roots,  # which then say why they are no members
-            verb,
-            timeout_ms=timeout_ms or 0,
-            sequential=self._sequential,
-            observer=self._observer,
-            **how,
-        )
+        # Roots that are no members then say why.
+        run = self._new_transition(self._clients or self._roots, verb, timeout_ms, **how)
         try:
             with run:
                 yield run

@@ -57,11 +57,12 @@ def state_of(found: State | Error) -> State:
 
 def _describe(client: Client, gpus: Sequence[nvml.Gpu]) -> ProcessInfo:
     pid, error, shim = client.pid, None, None
-    held, needed = needs.held(pid, gpus), {}
+    held, needed, is_known = needs.held(pid, gpus), {}, False
     try:
         state, shim = glance.glance(client, linger_s=0)
         if state in (State.CHECKPOINTED, State.PARKED):
             needed = (need := needs.judge(client, shim, gpus)).held
+            is_known = bool(needed) or need.empty or need.parked
     except Error as failure:
         state, error = state_of(failure), failure
     if shim and shim.direct.enabled:
@@ -76,7 +77,7 @@ def _describe(client: Client, gpus: Sequence[nvml.Gpu]) -> ProcessInfo:
         state=state,
         gpus=tuple(held or needed),
         gpu_bytes=sum(held.values()) if held or state == State.CHECKPOINTED else None,
-        needed_bytes=total if needed or state in (State.RUNNING, State.LOCKED) else None,
+        needed_bytes=total if is_known or state in (State.RUNNING, State.LOCKED) else None,
         host_bytes=procfs.memory_bytes(pid, "VmRSS"),
         shim=mode,
         name=found.name if (found := procfs.stat(pid)) else "",

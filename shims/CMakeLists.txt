@@ -16,7 +16,7 @@ add_link_options(-Wl,-z,now,-z,nodelete,-z,defs,--no-as-needed)
 link_libraries(-l:libdl.so.2)
 
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
-list(FILTER sources EXCLUDE REGEX "staging/transfer\\.c$")
+list(FILTER sources EXCLUDE REGEX "(staging/transfer|guard/from_outside)\\.c$")
 add_library(common OBJECT ${sources})
 set_source_files_properties(direct/contexts.c PROPERTIES
     OBJECT_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/direct/kernels.ptx)
@@ -29,3 +29,7 @@ add_library(floor SHARED staging/transfer.c $<TARGET_OBJECTS:common>)
 target_compile_definitions(floor PRIVATE CKPTSCOPE_FLOOR)
 set_target_properties(floor PROPERTIES OUTPUT_NAME ckptscope LIBRARY_OUTPUT_DIRECTORY floor)
 install(TARGETS floor LIBRARY DESTINATION ckptscope/floor)
+
+# Clients ask the kernel module about a process in the guard's way, also if it has no shim.
+add_library(survey MODULE guard/from_outside.c guard/survey.c)
+install(TARGETS survey LIBRARY DESTINATION ckptscope)

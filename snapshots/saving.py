@@ -92,7 +92,8 @@ def _put_on_disk(
         transition.checkpoint(transition.among(State.LOCKED, State.PARKED))
         transition.store(stored)
     transition.check_cancelled()
-    return {each.pid: found.image for each in stored if (found := store.status(each.pid))}
+    found = {each.pid: store.status(each.pid) for each in stored}
+    return {pid: each.image for pid, each in found.items() if each and each.image}
 
 
 def _write_record(draft: Path, found: Record, progress: Progress) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from ckptscope.checkpoint.host import nvml
 from support import standin
+from support.operating import RealGpu
 
 
 def pytest_collection_modifyitems(items):
@@ -67,3 +68,14 @@ def asan_runtime():
     if not os.path.isabs(path) and not os.environ.get("CI"):
         pytest.skip("needs GCC's sanitizer libraries")
     return path
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def card(request):
+    """For the tests that run unchanged on the stand-in and on a GPU."""
+    if request.param == "stand-in":
+        yield request.getfixturevalue("world")
+        return
+    gpu = RealGpu()
+    yield gpu
+    gpu.close()

@@ -2,21 +2,18 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ckptscope.checkpoint.driver.control import LIBRARY
+from ckptscope.checkpoint.host import native
 from ckptscope.errors import Error
 from ckptscope.files import replacing
 
 
 def library(build: str = "") -> Path:
     """The shim's file. The build "floor" can discard data, and is only for measuring."""
-    for folder in sys.modules["ckptscope"].__path__:  # an editable install has two
-        if (path := Path(folder, build, LIBRARY)).is_file():
-            return path
-    raise Error(f"{LIBRARY} is missing from this installation. Install ckptscope again with pip.")
+    return Path(native.find(os.path.join(build, LIBRARY)))
 
 
 def copy_library(folder: Path) -> Path:

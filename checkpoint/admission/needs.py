@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ckptscope.checkpoint.admission import ledger, visibility
+from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ckptscope.checkpoint.driver.control import ShimStatus
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
+_LEAST_IMAGE = 64 * MIB  # a context alone takes more
 _DRIFT = 16 * MIB  # its threads still run, and their small mappings merge with the image
 
 
@@ -30,6 +32,7 @@ class Need(NamedTuple):
     estimated: bool
     loose: bool = False  # it may be far too high
     parked: bool = False  # its context is on the GPU, and only its memory must come back
+    empty: bool = False  # it is known to have had no context
 
 
 def held(pid: int, gpus: Sequence[nvml.Gpu]) -> dict[str, int]:
@@ -52,8 +55,14 @@ def _spans(pid: int) -> list[int]:
 
 def _outline(pid: int, used: dict[str, int]) -> list[int]:
     """This changes if somebody else restores the process and checkpoints it at another size."""
-    least = sum(used.values()) // 2
-    return [size for size in _spans(pid) if size >= least] if used else []
+    least = sum(used.values()) // 2 or _LEAST_IMAGE
+    return [size for size in _spans(pid) if size >= least]
+
+
+def _knows_our_pids(gpus: Sequence[nvml.Gpu]) -> bool:
+    """In a container NVML may give the host's pids, which then are of no CUDA process here."""
+    listed = [pid for gpu in gpus for pid in gpu.used_by]
+    return bool(listed) and all(map(service.find_service_thread, listed))
 
 
 def record(client: Client, before: Sequence[nvml.Gpu], **circumstances: Any) -> None:
@@ -64,14 +73,16 @@ def record(client: Client, before: Sequence[nvml.Gpu], **circumstances: Any) -> 
     """
     used = held(client.pid, before)
     left = [*used]
-    if before and not (used and procfs.pid_namespace() == _HOST_PID_NAMESPACE):
+    is_empty = not used and _knows_our_pids(before)  # it has no context
+    if before and not is_empty and not (used and procfs.pid_namespace() == _HOST_PID_NAMESPACE):
         # NVML may be giving the host's pids, and then ours is missing or is somebody else's.
         after = nvml.gpus()
         if not used or held(client.pid, after):
             was = {gpu.uuid: gpu.free_bytes or 0 for gpu in before}
             used, left = {}, [g.uuid for g in after if (g.free_bytes or 0) > was.get(g.uuid, 0)]
     spare = {gpu.uuid: gpu.free_bytes or 0 for gpu in before if gpu.uuid in left}
-    found = {"held": used, "spare": spare, "outline": _outline(client.pid, used)}
+    outline = _outline(client.pid, used) if used or is_empty else []
+    found = {"held": used, "spare": spare, "outline": outline, "empty": is_empty}
     detour = {old.hex(): new.hex() for old, new in circumstances.get("detour", {}).items()}
     ledger.remember(
         client, {**found, "detour": detour, "fellows": circumstances.get("fellows", [])}
@@ -105,9 +116,11 @@ def _recorded(client: Client) -> Need | None:
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         found = ledger.recall(client) or {}
         held, spare = ({k: int(v) for k, v in found[key].items()} for key in ("held", "spare"))
-        sizes = zip(found["outline"], _outline(client.pid, held), strict=True)
+        is_empty = bool(found.get("empty"))
+        outline = _outline(client.pid, held) if held or is_empty else []
+        sizes = zip(found["outline"], outline, strict=True)
         if all(abs(then - now) <= _DRIFT for then, now in sizes):
-            return Need(held, spare, estimated=False)
+            return Need(held, spare, estimated=False, empty=is_empty)
     return None
 
 
@@ -121,11 +134,13 @@ def judge(client: Client, shim: ShimStatus | None, gpus: Sequence[nvml.Gpu]) -> 
     away = shim.direct.away if shim else {}
     if shim and shim.direct.parked:
         return Need(away, {}, estimated=False, parked=True)
+    if shim and shim.guard.empty:
+        return Need({}, {}, estimated=False, empty=True)
     seen = shim.guard.needs if shim else {}  # by the shim, at the last checkpoint, whoever made it
     recorded = _recorded(client)
     if (
         recorded
-        and recorded.held
+        and (recorded.held or recorded.empty)
         and not away
         and (not seen or seen.keys() == recorded.held.keys())
     ):

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ckptscope.checkpoint.doctor.finding import Finding, ok, unknown, warning
+from ckptscope.checkpoint.admission import imports
+from ckptscope.checkpoint.doctor.finding import Finding, blocker, ok, unknown, warning
 from ckptscope.checkpoint.host import procfs
 from ckptscope.text import MIB, size
 
@@ -14,7 +15,7 @@ def _listed(descriptors: dict[int, str], prefixes: tuple[str, ...]) -> str:
     return ", ".join(f"{fd} ({to})" for fd, to in descriptors.items() if to.startswith(prefixes))
 
 
-def _memory_kinds(maps: list[procfs.Mapping], names: set[str], gpus: int) -> Iterator[Finding]:
+def _managed(maps: list[procfs.Mapping], gpus: int) -> Iterator[Finding]:
     uvm = sum(m.end - m.start for m in maps if m.path == "/dev/nvidia-uvm")
     if uvm > _UVM_PER_CONTEXT * max(1, gpus):
         yield warning(
@@ -23,12 +24,25 @@ def _memory_kinds(maps: list[procfs.Mapping], names: set[str], gpus: int) -> Ite
             "NVIDIA does not support checkpointing that, and a failed try may ruin the process.",
             "Use cudaMalloc in place of cudaMallocManaged, or free it first.",
         )
-    if shared := sorted(name for name in names if any(mark in name for mark in _SHARED_MARKS)):
+
+
+def _shared(pid: int, names: set[str]) -> Iterator[Finding]:
+    imported_bytes, why_unsure = imports.of(pid)
+    if imported_bytes:
+        detail = f"{imports.describe(pid, imported_bytes)} A checkpoint is refused."
+        yield blocker("shared-memory", detail, f"{imports.REMEDY}.")
+    elif shared := sorted(name for name in names if any(mark in name for mark in _SHARED_MARKS)):
         yield warning(
             "shared-memory",
             f"It has {shared[0]} open, which suggests GPU memory shared with another process. "
-            "A checkpoint may fail.",
-            "Close IPC handles and NCCL communicators first, and suspend all the ranks together.",
+            "A checkpoint may fail, or end that sharing.",
+            "Close IPC handles and NCCL communicators first.",
+        )
+    elif why_unsure:
+        yield unknown(
+            "shared-memory",
+            f"Whether it has imported GPU memory cannot be seen from here ({why_unsure}).",
+            "The driver cannot restore such a process. Ask again where the GPU's devices are.",
         )
 
 
@@ -53,5 +67,6 @@ def _left_open(descriptors: dict[int, str], maps: list[procfs.Mapping], state: s
 def examine(pid: int, state: str, gpus: int) -> Iterator[Finding]:
     """`gpus` is how many GPUs the process uses."""
     descriptors, maps = procfs.descriptors(pid), procfs.mappings(pid)
-    yield from _memory_kinds(maps, {*descriptors.values(), *(m.path for m in maps)}, gpus)
+    yield from _managed(maps, gpus)
+    yield from _shared(pid, {*descriptors.values(), *(m.path for m in maps)})
     yield _left_open(descriptors, maps, state)

@@ -27,7 +27,7 @@ def _guard(shim: ShimStatus, state: State) -> Finding:
     if not guard.on:
         return warning("guard", f"It is off, so {_AT_RISK}.", "Unset CKPTSCOPE_GUARD.")
     if state == State.CHECKPOINTED:
-        works = bool(guard.needs)
+        works = bool(guard.needs) or guard.empty
     elif state == State.RUNNING:
         works = len(guard.survey) == 1 or any(use.held_bytes for use in guard.survey.values())
     else:
@@ -58,7 +58,7 @@ def _direct(direct: DirectStatus) -> Iterator[Finding]:
         ]
         yield ok("direct", " ".join(sentences))
         for phase, outcome in direct.outcomes.items():
-            if outcome.why_not:
+            if outcome.why_not and (outcome.total_bytes or direct.tracked_bytes):
                 detail = f"In the last {phase}: {printable(outcome.why_not)}."
                 yield warning("direct", detail, "`ckptscope status` has the figures.")
     else:

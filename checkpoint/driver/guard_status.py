@@ -42,6 +42,7 @@ class GuardStatus(NamedTuple):
 
     on: bool  # false also for a shim that has no guard
     ruined: bool  # the driver ran out of memory in a restore, and will not try again
+    empty: bool  # it was checkpointed without a context, so it has no image and needs no room
     needs: dict[str, GpuUse]  # as of its checkpoint, with the direct path's; empty once restored
     estimated: bool  # the needs rest on the image's size
     verdict: str | None  # on the last restore: "admitted", "refused", "forced" or "unchecked"
@@ -80,6 +81,7 @@ def parse(values: Mapping[str, str]) -> GuardStatus:
     return GuardStatus(
         on=bool(number("on")),
         ruined=bool(number("ruined")),
+        empty=bool(number("empty")),
         needs=uses("needs"),
         estimated=bool(number("estimated")),
         verdict=text("verdict") or None,

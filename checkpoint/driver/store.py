@@ -129,9 +129,9 @@ def cancel(pid: int) -> None:
 
 def finish(pid: int) -> None:
     """Move to the store whatever of a suspended process's image is still in its memory."""
-    found = status(pid, {"STORE_FINISH": "1"})
-    _raise_failure("store", pid, found)
-    if not found or not found.image:
+    shim = control.ask_shim(pid, {"STORE_FINISH": "1"})
+    _raise_failure("store", pid, found := parse(shim.fields) if shim else None)
+    if not (shim and found and (found.image or shim.guard.empty)):
         raise StoreFailed(
             f"Cannot store the image of {pid}: the shim did not see where the driver put it. "
             "If the shim was loaded after the checkpoint, resume the process and try again."

@@ -18,6 +18,11 @@ def suspend(
     if keep_context:
         on_gpu = run.among(State.RUNNING, State.LOCKED)
         run.run("query", on_gpu, lambda member: steps.check_can_park(member.client))
+    elif len(running := run.among(State.RUNNING)) > 1:
+        from ckptscope.checkpoint.admission import imports
+
+        # Ranks that wait for each other may never lock, and this is the better reason to give.
+        imports.check(member.pid for member in running)
     if store:
         run.choose_store(run.members, store)
     run.lock(run.among(State.RUNNING))

@@ -80,11 +80,13 @@ class Stepper:
     def checkpoint(self, members: Sequence[Member], force: bool = False) -> None:
         if not members:
             return
-        from ckptscope.checkpoint.admission import gpuroom, hostroom
+        from ckptscope.checkpoint.admission import gpuroom, hostroom, imports
         from ckptscope.checkpoint.host import nvml
 
         # In any other state, the driver has the better answer.
         clients = [m.client for m in members if m.state in (State.LOCKED, State.PARKED)]
+        # All of them first: the owner of shared memory must not be checkpointed alone either.
+        imports.check(client.pid for client in clients)
         gpus = nvml.gpus() if clients else []
         with ExitStack() as room:
             if not force:

@@ -4,7 +4,7 @@ import os
 import signal
 from contextlib import suppress
 
-from ckptscope.checkpoint.admission import gpuroom, needs
+from ckptscope.checkpoint.admission import gpuroom, imports, needs
 from ckptscope.checkpoint.driver import devicemap
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.hold import holding
@@ -44,7 +44,12 @@ def _check_room(pid: int, device_map: str | None) -> None:
 
 
 def hand_over(
-    argv: list[str], lack: str, pid: int | None, must_fit: bool, device_map: str | None
+    argv: list[str],
+    lack: str,
+    pid: int | None,
+    may_checkpoint: bool,
+    must_fit: bool,
+    device_map: str | None,
 ) -> int:
     """Become NVIDIA's utility, which then has the hold of the process `pid` that it changes.
 
@@ -53,6 +58,8 @@ def hand_over(
     if not (path := _find_nvidias()):
         raise Error(f"{lack} NVIDIA's utility was not found on PATH; put it there, behind ours.")
     with holding([pid] if pid else []) as holds:
+        if pid and may_checkpoint:
+            imports.check([pid])
         if pid and must_fit:
             _check_room(pid, device_map)
         for hold in holds.values():

@@ -146,7 +146,8 @@ def main(argv: list[str] | None = None) -> int:
         changes = may_restore or ("--action" in given and "--pid" in given)
         changed = _number(given, "--pid", 1) if changes else None
         must_fit = may_restore and not _is_forced()
-        return hand_over(argv, lack, changed, must_fit, given.get("--device-map"))
+        may_checkpoint = "--toggle" in given or given.get("--action") == "checkpoint"
+        return hand_over(argv, lack, changed, may_checkpoint, must_fit, given.get("--device-map"))
     except (Error, OSError) as error:
         from ckptscope.cli.cuda_checkpoint.errors import complain
 

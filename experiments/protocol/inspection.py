@@ -1,5 +1,6 @@
 """Say which of the things that ckptscope leans on a libcuda has, from its file alone."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,9 +32,6 @@ STUBS = [
     "cuMemGetHandleForAddressRange",
     "cuMulticastBindMem",
     "cuMulticastBindAddr",
-    "cuMemGetAccess",
-    "cuPointerGetAttribute",
-    "cuPointerGetAttributes",
     "cuPointerSetAttribute",
     "cuIpcGetMemHandle",
     "cuCtxEnablePeerAccess",
@@ -49,6 +47,7 @@ CALLED = [
     "cuCtxGetCurrent",
     "cuCtxSetCurrent",
     "cuCtxGetDevice",
+    "cuCtxGetId",
     "cuCtxSynchronize",
     "cuDeviceGetCount",
     "cuDeviceGetUuid",
@@ -64,6 +63,7 @@ CALLED = [
     "cuMemcpyDtoDAsync_v2",
     "cuMemcpyDtoHAsync_v2",
     "cuMemcpyHtoDAsync_v2",
+    "cuMemGetAccess",
     "cuMemGetAllocationGranularity",
     "cuMemGetInfo_v2",
     "cuMemHostGetDevicePointer_v2",
@@ -79,6 +79,8 @@ CALLED = [
     "cuStreamSynchronize",
     "cuThreadExchangeStreamCaptureMode",
 ]
+# The gate leads the whole API through itself, but for two functions that have never been stubs.
+_GATED = re.compile(r"cu(?!EGLApiInit$|MemGetAttribute(_|$))[A-Z].*")
 UNKNOWN = {
     "pipe_protocol": "Whether it speaks the pipe protocol that ckptscope does",
     "staging_buffer": "Whether it maps and fills its staging buffer as the accelerator expects",
@@ -124,6 +126,13 @@ def _stub(library: Library, name: str) -> bool | None:
     return library.stub_slot(name) is not None if library.machine == "EM_X86_64" else None
 
 
+def _stubs(library: Library) -> dict[str, bool | None]:
+    """Name the functions that we hook, and any other that the gate could not hold."""
+    others = (name for name in library.exports if _GATED.fullmatch(name))
+    odd = sorted(name for name in others if _stub(library, name) is False)
+    return {name: _stub(library, name) for name in (*STUBS, *odd)}
+
+
 def inspect(path: Path) -> Inspection:
     """Read the file without running any of it. Raises `Error` unless it is a whole libcuda."""
     with open_libcuda(path) as library:
@@ -136,7 +145,7 @@ def inspect(path: Path) -> Inspection:
             "checkpoint_api": Need.of(
                 "the api backend", {name: name in library.exports for name in CHECKPOINT_API}
             ),
-            "stubs": Need.of("the direct path", {name: _stub(library, name) for name in STUBS}),
+            "stubs": Need.of("the direct path", _stubs(library)),
             "driver_api": Need.of(
                 "the direct path", {name: name in library.exports for name in CALLED}
             ),

@@ -17,7 +17,7 @@ from ckptscope.tracer.elf import ModuleFile
 # An exported function compares a word with this, to see if the library was shut down, and then
 # calls its implementation through a table. The direct path looks for the same two instructions.
 STUB_MARK = 0x321CBA00
-STUB_BYTES = 64
+STUB_BYTES = 96
 
 _RELOCATION = np.dtype([("offset", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
 _SLOT_TYPES = {"EM_X86_64": (6, 7), "EM_AARCH64": (1025, 1026)}  # GLOB_DAT and JUMP_SLOT

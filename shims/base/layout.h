@@ -5,11 +5,13 @@
 
 /* The service pipe: checkpoint/driver/protocol.py. */
 enum { COMMAND_SIZE = 2064, REPLY_SIZE = 8 };
+enum { TIMEOUT_OFFSET = 8 }; /* of a lock, in milliseconds; 0: none */
 enum { OP_GET_STATE = 1, OP_ACTION = 2, OP_TOGGLE = 3, OP_HANDSHAKE = 6 };
 enum { ACTION_LOCK, ACTION_CHECKPOINT, ACTION_RESTORE, ACTION_UNLOCK };
 enum { STATE_RUNNING, STATE_LOCKED, STATE_CHECKPOINTED, STATE_UNKNOWN = 1000 };
 enum { RESULT_OUT_OF_MEMORY = 2, RESULT_OPERATING_SYSTEM = 304, RESULT_WRONG_STATE = 401 };
-enum { RESULT_INVALID_VALUE = 1, RESULT_NOT_READY = 600, RESULT_UNKNOWN = 999 };
+enum { RESULT_INVALID_VALUE = 1, RESULT_NOT_READY = 600, RESULT_NOT_SUPPORTED = 801 };
+enum { RESULT_UNKNOWN = 999 };
 
 /* A message for the shim rides in the unused tail of a get-state: checkpoint/driver/control.py. */
 #define CONTROL_MAGIC "ckptscope1"

@@ -31,7 +31,7 @@ struct step {
     uint32_t state;      /* the driver's: before the action in `before`, after it in `after` */
     uint32_t result;     /* what the client is told; valid in `after`, which may change it */
     bool answered;       /* set in `before`, with `result`, to keep the action from the driver */
-    const char *command; /* as the client sent it; valid in `before` */
+    char *command;       /* on its way to the driver; valid in `before` */
     struct resources resources;
     uint64_t held_bytes; /* on all GPUs, once the guard has seen a checkpoint; 0: unknown */
 };

@@ -135,30 +135,10 @@ static struct context *may_end(const void *handle, int device) {
     return NULL;
 }
 
-/* A context's end frees its allocations. */
-static void settle(struct context *context, bool ended) {
-    if (!context) return;
-    if (!ended) {
-        context->claim = NULL;
-        return;
-    }
-    EACH_REGION(region) {
-        if (region->kind != REGION_BACKED) continue;
-        claim_wait(&region->claim, region);
-        if (region->kind != REGION_BACKED || region->context != context) {
-            region_leave(region);
-            continue;
-        }
-        if (!region_unmap(region)) cuda.cuMemAddressFree(region->address, region->length);
-        region_retire(region);
-    }
-    context_retire(context);
-}
-
 static int destroy(int (*real)(void *), void *handle) {
     struct context *context = handle ? may_end(handle, 0) : NULL;
     int result = real(handle);
-    settle(context, !result);
+    context_settle(context, !result);
     return result;
 }
 
@@ -170,7 +150,7 @@ int hook_cuCtxDetach(void *handle) {
     struct context *context = handle ? may_end(handle, 0) : NULL;
     void *current = NULL;
     int result = cuda.cuCtxDetach(handle);
-    settle(context, !result && (cuda.cuCtxGetCurrent(&current) || current != handle));
+    context_settle(context, !result && (cuda.cuCtxGetCurrent(&current) || current != handle));
     return result;
 }
 
@@ -178,8 +158,10 @@ static int end_primary(int (*real)(int), int device, bool always) {
     struct context *context = may_end(NULL, device);
     unsigned flags;
     int result = real(device), active = 1;
-    if (context && !result && !always) cuda.cuDevicePrimaryCtxGetState(device, &flags, &active);
-    settle(context, !result && (always || !active));
+    if (!context) return result;
+    /* If another thread retains it at once, it is active again, but as another context. */
+    if (!result && !always) cuda.cuDevicePrimaryCtxGetState(device, &flags, &active);
+    context_settle(context, !result && (always || !active || context_has_ended(context)));
     return result;
 }
 
@@ -197,6 +179,13 @@ int hook_cuDevicePrimaryCtxReset(int device) {
 
 int hook_cuDevicePrimaryCtxReset_v2(int device) {
     return end_primary(cuda.cuDevicePrimaryCtxReset_v2, device, true);
+}
+
+/* A green context may hold the last reference to the primary one. */
+int hook_cuGreenCtxDestroy(void *green) {
+    int result = cuda.cuGreenCtxDestroy(green);
+    contexts_settle_primaries();
+    return result;
 }
 
 void backed_forget(void) { memset(peers, 0, sizeof peers); }

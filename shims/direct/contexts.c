@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/chunk.h"
+#include "direct/regions.h"
 
 __asm__(
     ".pushsection .rodata\n"
@@ -52,7 +52,8 @@ static const char *set_up(struct context *context, void *handle, bool *lasting) 
     enum { FIRST_MODULE_ERROR = 200, INVALID_CONTEXT = 201, LAST_MODULE_ERROR = 500 };
     void *green = NULL;
     size_t granularity = 0;
-    if (cuda.cuCtxGetDevice(&context->device)) return *lasting = false, "a context did not answer";
+    if (cuda.cuCtxGetDevice(&context->device) || cuda.cuCtxGetId(handle, &context->id))
+        return *lasting = false, "a context did not answer";
     if (cuda.cuStreamGetGreenCtx && !cuda.cuStreamGetGreenCtx(NULL, &green) && green)
         return "the program uses a green context";
     struct allocation_properties properties = {.type = ALLOCATION_PINNED,
@@ -91,6 +92,10 @@ struct context *context_current(void) {
     void *handle = NULL;
     if (cuda.cuCtxGetCurrent(&handle) || !handle) return NULL;
     struct context *context = find(handle);
+    if (context && context_has_ended(context)) {
+        contexts_settle_primaries();
+        context = NULL;
+    }
     if (!context) {
         claim_wait(&setup.claim, &handle);
         if (!(context = find(handle))) context = add(handle);
@@ -102,10 +107,46 @@ struct context *context_current(void) {
 
 const char *contexts_trouble(void) { return setup.trouble; }
 
-void context_retire(struct context *context) {
-    context->usable = false;
-    context->handle = NULL;
+/* Only a primary context's handle can still be asked about after its end. The others end by calls
+ * that we hook. */
+bool context_has_ended(const struct context *context) {
+    enum { INVALID_CONTEXT = 201, CONTEXT_IS_DESTROYED = 709 };
+    void *handle = context->handle;
+    uint64_t id;
+    if (!handle || !context->primary) return false;
+    int result = cuda.cuCtxGetId(handle, &id);
+    return result ? result == INVALID_CONTEXT || result == CONTEXT_IS_DESTROYED : id != context->id;
+}
+
+static void free_allocations(const struct context *context) {
+    EACH_REGION(region) {
+        if (region->kind != REGION_BACKED) continue;
+        claim_wait(&region->claim, region);
+        if (region->kind != REGION_BACKED || region->context != context) {
+            region_leave(region);
+            continue;
+        }
+        if (!region_unmap(region)) cuda.cuMemAddressFree(region->address, region->length);
+        region_retire(region);
+    }
+}
+
+void context_settle(struct context *context, bool ended) {
+    if (!context) return;
+    if (ended) {
+        free_allocations(context);
+        context->usable = false;
+        context->handle = NULL;
+    }
     context->claim = NULL;
+}
+
+void contexts_settle_primaries(void) {
+    EACH_CONTEXT(context) {
+        if (!context->handle || !context->primary) continue;
+        claim_wait(&context->claim, context);
+        context_settle(context, context_has_ended(context));
+    }
 }
 
 void contexts_forget(void) {

@@ -17,6 +17,7 @@ struct context {
     claim claim;
     _Atomic(void *) handle; /* NULL: this entry is free */
     atomic_bool usable;     /* set last; the rest does not change while it is */
+    uint64_t id;            /* a primary context that is made anew has the handle of the last */
     bool primary;
     int device;
     uint8_t uuid[16];
@@ -33,7 +34,13 @@ struct context *context_current(void);
 /* Why the last one could not be set up, or NULL. */
 const char *contexts_trouble(void);
 
-/* The claimed entry of a context that has ended. */
-void context_retire(struct context *context);
+/* Whether it has ended, though we may not have seen by which call. */
+bool context_has_ended(const struct context *context);
+
+/* Ends the claim on an entry. If its context has `ended`, that frees its allocations. */
+void context_settle(struct context *context, bool ended);
+
+/* Settles the primary contexts that have ended. */
+void contexts_settle_primaries(void);
 
 void contexts_forget(void); /* in a forked child */

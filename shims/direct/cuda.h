@@ -1,6 +1,7 @@
 /* The public driver API, as far as the direct path uses it. Handles are plain pointers, GPU
  * addresses are numbers, and every function returns a CUresult. */
 #pragma once
+#include "base/library.h"
 #include "base/sys.h"
 
 enum { MAX_DEVICES = 32 };
@@ -29,6 +30,7 @@ struct access_right {
     X(cuCtxGetCurrent, void **)                                                                    \
     X(cuCtxSetCurrent, void *)                                                                     \
     X(cuCtxGetDevice, int *)                                                                       \
+    X(cuCtxGetId, void *, uint64_t *)                                                              \
     X(cuCtxSynchronize, void)                                                                      \
     X(cuDeviceGetCount, int *)                                                                     \
     X(cuDeviceGetUuid, uint8_t *, int)                                                             \
@@ -45,6 +47,7 @@ struct access_right {
     X(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void *)                                    \
     X(cuMemcpyDtoHAsync_v2, void *, uint64_t, size_t, void *)                                      \
     X(cuMemcpyHtoDAsync_v2, uint64_t, const void *, size_t, void *)                                \
+    X(cuMemGetAccess, uint64_t *, const struct location *, uint64_t)                               \
     X(cuMemGetAllocationGranularity, size_t *, const struct allocation_properties *, int)          \
     X(cuMemGetInfo_v2, size_t *, size_t *)                                                         \
     X(cuMemHostGetDevicePointer_v2, uint64_t *, const void *, unsigned)                            \
@@ -77,9 +80,6 @@ struct access_right {
     X(cuMemGetHandleForAddressRange, void *, uint64_t, size_t, int, uint64_t)                      \
     X(cuMulticastBindMem, uint64_t, size_t, uint64_t, size_t, size_t, uint64_t)                    \
     X(cuMulticastBindAddr, uint64_t, size_t, uint64_t, size_t, uint64_t)                           \
-    X(cuMemGetAccess, uint64_t *, const struct location *, uint64_t)                               \
-    X(cuPointerGetAttribute, void *, int, uint64_t)                                                \
-    X(cuPointerGetAttributes, unsigned, const int *, void **, uint64_t)                            \
     X(cuPointerSetAttribute, const void *, int, uint64_t)                                          \
     X(cuIpcGetMemHandle, void *, uint64_t)                                                         \
     X(cuCtxEnablePeerAccess, void *, unsigned)                                                     \
@@ -94,6 +94,7 @@ struct access_right {
 /* Older drivers lack these. */
 #define CUDA_CALLED_IF_THERE(X) X(cuStreamGetGreenCtx, void *, void **)
 #define CUDA_HOOKED_IF_THERE(X)                                                                    \
+    X(cuGreenCtxDestroy, void *)                                                                   \
     X(cuMulticastBindMem_v2, uint64_t, int, size_t, uint64_t, size_t, size_t, uint64_t)            \
     X(cuMulticastBindAddr_v2, uint64_t, int, size_t, uint64_t, size_t, uint64_t)
 
@@ -107,10 +108,10 @@ extern struct cuda {
 #define X(name, ...) int hook_##name(__VA_ARGS__);
 CUDA_HOOKED(X) CUDA_HOOKED_IF_THERE(X)
 #undef X
-    /* clang-format on */
 
-    /* Installs all the hooks or none. Returns NULL, or why not. */
-    const char *cuda_hook(bool (*is_writable)(const void *address));
+/* Installs all the hooks, behind the gate, or none. Returns NULL, or why not. */
+const char *cuda_hook(const struct library *libcuda);
+/* clang-format on */
 
 /* False if something else, such as a profiler, has taken one of them over since. */
 bool cuda_is_hooked(void);

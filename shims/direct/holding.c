@@ -32,8 +32,9 @@ static struct context *mover_of(const struct region *region) {
 
 /* Whether the result of asking about another GPU's access says that it has none. */
 static bool means_no_access(int result) {
-    enum { INVALID_DEVICE = 101, NOT_SUPPORTED = 801 };
-    return result == RESULT_INVALID_VALUE || result == INVALID_DEVICE || result == NOT_SUPPORTED;
+    enum { INVALID_DEVICE = 101 };
+    return result == RESULT_INVALID_VALUE || result == INVALID_DEVICE ||
+           result == RESULT_NOT_SUPPORTED;
 }
 
 /* Asking the driver also proves that it is mapped: a kernel of ours that read unmapped memory would
@@ -67,7 +68,9 @@ uint64_t hold_regions(void) {
     EACH_CONTEXT(context) {
         if (!context->usable || !claim_try(&context->claim, service_thread)) continue;
         /* A restore may have taken it to another GPU. */
-        if (context->usable && !cuda.cuDeviceGetUuid(context->uuid, context->device)) any = context;
+        if (context->usable && !context_has_ended(context) &&
+            !cuda.cuDeviceGetUuid(context->uuid, context->device))
+            any = context;
         else context->claim = NULL;
     }
     if (!any) return 0;

@@ -12,7 +12,9 @@ int region_leave_shared(struct region *region, int result);
 /* The first call that failed on backed memory and might have worked on the driver's, or NULL. */
 const char *hooks_refused_call(void);
 
-/* The service thread sets this before it unmaps, and clears it once all is back. */
-void queries_must_wait(bool must);
+/* For an argument of a function that we do not know, which might share whatever it is given. If it
+ * is a token or an address of a region, that region is never moved again. Returns the argument for
+ * the driver, which would take a token for a pointer. */
+uint64_t hooks_vet_argument(uint64_t argument);
 
 void backed_forget(void); /* in a forked child */

@@ -9,7 +9,12 @@
 #include "direct/ram.h"
 #include "direct/refill.h"
 #include "direct/save.h"
+#include "gate/gate.h"
 #include "store/path.h"
+
+/* How long a lock waits for the program's calls to return, unless its timeout allows less. */
+#define LOCK_PATIENCE_NS (5 * SECOND)
+#define LAST_CHANCE_NS (50 * MILLISECOND)
 
 static struct {
     bool started;
@@ -24,10 +29,10 @@ static struct {
     const char *why_not_parked, *why_not_copied, *why_not_patched; /* in this control message */
 } path = {.keeper = &ram_keeper};
 
-void direct_start(bool (*is_writable)(const void *address)) {
+void direct_start(const struct library *libcuda) {
     if (path.started || !hooks_adopt()) return;
     path.started = true;
-    path.why_not_hooked = cuda_hook(is_writable);
+    path.why_not_hooked = cuda_hook(libcuda);
 }
 
 static const char *reason_it_cannot_work(void) {
@@ -49,20 +54,34 @@ static void drop_copy(const struct resources *resources) {
     ram_release(resources);
 }
 
+enum purpose { TO_CHECKPOINT, TO_PARK, TO_COPY_AHEAD };
+
+/* Returns NULL, or why there is nothing to copy. */
+static const char *hold(enum purpose purpose, uint64_t *total) {
+    const char *why = reason_to_stand_aside();
+    if (why) return why;
+    *total = hold_regions();
+    /* A call that waits for the driver's lock may have looked an address up already. */
+    if (purpose != TO_COPY_AHEAD && !gate_close(LAST_CHANCE_NS))
+        return "a CUDA call of the program's had not returned when it was locked";
+    if (*total) return NULL;
+    if (contexts_trouble()) return contexts_trouble();
+    /* A job is parked as one, though some of its processes hold nothing. */
+    return purpose == TO_PARK ? NULL : "the program has no memory that it can move";
+}
+
 /* Returns whether the keeper has all of the regions that are now held. Otherwise none is held. */
-static bool copy_out(bool (*how)(struct work *), const struct keeper *keeper, struct work *work) {
+static bool copy_out(enum purpose purpose, const struct keeper *keeper, struct work *work) {
     struct direct_outcome *outcome = work->outcome;
-    *outcome = (struct direct_outcome){.why_not = reason_to_stand_aside()};
+    *outcome = (struct direct_outcome){0};
     if (keeper != path.keeper) drop_copy(work->resources);
     work->keeper = path.keeper = keeper;
-    if (!outcome->why_not && !(outcome->total = hold_regions()))
-        outcome->why_not =
-            contexts_trouble() ? contexts_trouble() : "the program has no memory that it can move";
+    outcome->why_not = hold(purpose, &outcome->total);
     if (!outcome->why_not) {
         pass_settle(work->resources); /* the last copy may still be going */
         drop_chunks(keeper, false);
         work->marks = FLAG_TO_STAGING | (ram_used() ? FLAG_REUSED : 0);
-        if (how(work)) return true;
+        if (purpose == TO_COPY_AHEAD ? save_ahead(work) : save(work)) return true;
     }
     let_go_of_regions();
     drop_copy(work->resources);
@@ -71,11 +90,11 @@ static bool copy_out(bool (*how)(struct work *), const struct keeper *keeper, st
 
 /* With the process locked. Returns whether memory is away now. `held_bytes` is all that the process
  * has on its GPUs, if the driver is to save the rest of that next, and otherwise 0. */
-static bool go_away(const struct resources *resources, uint64_t held_bytes) {
+static bool go_away(enum purpose purpose, const struct resources *resources, uint64_t held_bytes) {
     const struct keeper *store = store_keeper();
     struct work work = {.resources = resources, .outcome = &path.checkpoint};
     uint64_t began = now_ns();
-    path.away = copy_out(save, store ? store : &ram_keeper, &work);
+    path.away = copy_out(purpose, store ? store : &ram_keeper, &work);
     uint64_t rest = held_bytes - smaller(path.checkpoint.total, held_bytes);
     /* The driver would fault in its buffer regardless, and meet the OOM killer. */
     if (path.away && !store && rest > memory_headroom("")) {
@@ -83,7 +102,6 @@ static bool go_away(const struct resources *resources, uint64_t held_bytes) {
         let_go_of_regions();
         drop_copy(resources);
     }
-    queries_must_wait(path.away);
     if (path.away) unmap_regions(&work);
     path.checkpoint.duration_ns = now_ns() - began;
     return path.away;
@@ -96,7 +114,6 @@ static uint32_t come_back(const struct resources *resources) {
     path.restore = (struct direct_outcome){0};
     if (refill(&work)) {
         path.away = false;
-        queries_must_wait(false);
         away_forget();
         let_go_of_regions();
         if (!settings.keep || path.keeper != &ram_keeper) drop_copy(resources);
@@ -123,14 +140,29 @@ static bool is_whole_toggle(const struct step *step) {
     return !memcmp(step->command, &(uint32_t){OP_TOGGLE}, sizeof(uint32_t));
 }
 
+/* The calls that are under way must end before the driver's lock catches them. They get half of the
+ * lock's timeout, and the driver the rest. */
+static void close_gate_for(char *lock) {
+    uint32_t timeout_ms;
+    memcpy(&timeout_ms, lock + TIMEOUT_OFFSET, sizeof timeout_ms);
+    uint64_t began = now_ns(), half_ns = timeout_ms * MILLISECOND / 2;
+    if (gate_close(0)) return;
+    gate_close(timeout_ms ? smaller(half_ns, LOCK_PATIENCE_NS) : LOCK_PATIENCE_NS);
+    timeout_ms -= (uint32_t)(smaller(now_ns() - began, half_ns) / MILLISECOND);
+    memcpy(lock + TIMEOUT_OFFSET, &timeout_ms, sizeof timeout_ms);
+}
+
 static void before(struct step *step) {
     uint32_t result;
     bool locked = step->state == STATE_LOCKED;
     if (!path.started) return;
+    gate_exempt_this_thread();
+    if (step->action == ACTION_LOCK && step->state == STATE_RUNNING && !reason_to_stand_aside())
+        close_gate_for(step->command);
     if (step->action == ACTION_CHECKPOINT && locked) path.alone = false;
     if (!path.away) {
         if (step->action == ACTION_CHECKPOINT && locked && !is_whole_toggle(step) &&
-            !go_away(&step->resources, step->held_bytes) &&
+            !go_away(TO_CHECKPOINT, &step->resources, step->held_bytes) &&
             (result = result_of_failed_checkpoint()))
             answer(step, result);
     } else if (is_whole_toggle(step)) { /* it could end in an unlock that we never see */
@@ -148,13 +180,14 @@ static void after(struct step *step) {
     path.state = step->state;
     if (path.away && step->action == ACTION_RESTORE && !step->answered && !step->result)
         step->result = come_back(&step->resources);
+    if (!path.away && step->state != STATE_LOCKED && step->state != STATE_CHECKPOINTED) gate_open();
 }
 
 static bool splits_toggles(void) { return path.away || (path.started && !reason_to_stand_aside()); }
 
 static const char *park(const struct resources *resources) {
     if (path.state != STATE_LOCKED) return "it is not locked";
-    if (!path.away) path.alone = go_away(resources, 0);
+    if (!path.away) path.alone = go_away(TO_PARK, resources, 0);
     return path.away ? NULL : path.checkpoint.why_not;
 }
 
@@ -163,12 +196,13 @@ static const char *copy_ahead(const struct resources *resources) {
     uint64_t began = now_ns();
     if (path.away || path.state > STATE_LOCKED) return "its memory is not on the GPU";
     if (*settings.store) return "its image goes to a store, not to memory";
-    if (copy_out(save_ahead, &ram_keeper, &work)) let_go_of_regions();
+    if (copy_out(TO_COPY_AHEAD, &ram_keeper, &work)) let_go_of_regions();
     path.prepare.duration_ns = now_ns() - began;
     return path.prepare.why_not;
 }
 
 static void begin_message(void) {
+    gate_exempt_this_thread();
     path.why_not_parked = path.why_not_copied = path.why_not_patched = NULL;
 }
 
@@ -258,7 +292,7 @@ static void put_status(struct text *out) {
 static void forget(void) {
     if (!path.started) return;
     path = (__typeof__(path)){.started = true, path.why_not_hooked, .keeper = &ram_keeper};
-    queries_must_wait(false);
+    gate_forget();
     away_forget();
     ram_forget();
     regions_forget();

@@ -2,12 +2,13 @@
  * and leave the driver the rest. That lock does not block its service thread. */
 #pragma once
 #include "base/keeper.h"
+#include "base/library.h"
 
 extern const struct participant direct_path;
 
 /* Hooks the driver's allocators if the settings ask for it. Call it before the program has
- * allocated anything. `is_writable` says whether an address is in libcuda's writable data. */
-void direct_start(bool (*is_writable)(const void *address));
+ * allocated anything. */
+void direct_start(const struct library *libcuda);
 
 bool direct_is_away(void);
 

@@ -3,7 +3,7 @@
 #include <string.h>
 
 enum { INDEX_BITS = 16, MAX_REGIONS = 1 << INDEX_BITS, MARK_SHIFT = 48 };
-/* No handle of the driver's has these top bits, so a token that reaches it is refused. */
+/* No handle of the driver's has these top bits, and no address. */
 #define TOKEN_MARK 0xc5c0ull
 
 static struct {

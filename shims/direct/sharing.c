@@ -70,6 +70,13 @@ static struct region *resolve(uint64_t *handle) {
     return region;
 }
 
+uint64_t hooks_vet_argument(uint64_t argument) {
+    struct region *region = is_token(argument) ? region_of_token(argument) : region_at(argument);
+    if (region && is_token(argument)) argument = region->handle;
+    region_leave_shared(region, 0);
+    return argument;
+}
+
 int hook_cuMemExportToShareableHandle(void *shareable, uint64_t handle, int type, uint64_t flags) {
     struct region *region = resolve(&handle);
     return region_leave_shared(region,

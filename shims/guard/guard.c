@@ -14,6 +14,7 @@ static struct {
     /* The last checkpoint. */
     struct checkpoint checkpoint;
     struct needs needs;
+    bool empty; /* the process had no context, so it has no image and needs no room */
     /* The last restore. */
     const char *verdict;
     struct shortfall shortfall; /* if it was refused */
@@ -30,6 +31,8 @@ static struct {
 
 static const char *const REFUSED = "refused";
 
+static uint32_t this_process(void) { return (uint32_t)sys(SYS_getpid); }
+
 static void stand_aside(const struct survey *survey, const char *otherwise) {
     struct text reason = TEXT(self.why_not);
     put(&reason, survey && *survey->failure ? survey->failure : otherwise);
@@ -43,11 +46,16 @@ static void count_away(const struct survey *survey, uint64_t away[static RM_MAX_
 static void begin_checkpoint(struct step *step) {
     struct checkpoint *checkpoint = &self.checkpoint;
     *checkpoint = (struct checkpoint){.was_running = self.state == STATE_RUNNING};
-    if (!settings.guard) return;
-    survey_gpus(&checkpoint->before, true);
+    survey_gpus(&checkpoint->before, this_process());
+    step->held_bytes = survey_held(&checkpoint->before);
+    checkpoint->held_nothing = !step->held_bytes && !*checkpoint->before.failure;
+    /* The driver would checkpoint it, and could then never restore it. No setting allows that. */
+    if (survey_imported(&checkpoint->before)) {
+        step->answered = true;
+        step->result = RESULT_NOT_SUPPORTED;
+    }
+    if (!settings.guard) checkpoint->before = (struct survey){0};
     count_away(&checkpoint->before, checkpoint->away_before);
-    for (unsigned i = 0; i < checkpoint->before.count; i++)
-        step->held_bytes += checkpoint->before.gpus[i].held;
 }
 
 static void end_checkpoint(void) {
@@ -56,9 +64,10 @@ static void end_checkpoint(void) {
     checkpoint->image = image.base ? image.length : 0;
     count_away(&checkpoint->before, checkpoint->away_after);
     needs_learn(&self.needs, checkpoint);
+    self.empty = checkpoint->held_nothing && !checkpoint->image;
     self.verdict = NULL;
     *self.why_not = 0;
-    if (settings.guard && (!self.needs.count || *checkpoint->before.failure))
+    if (settings.guard && !self.empty && (!self.needs.count || *checkpoint->before.failure))
         stand_aside(&checkpoint->before, "the kernel module did not say which GPU it was using");
 }
 
@@ -69,12 +78,13 @@ static const char *judge_restore(const char *command) {
     self.forced_until_ns = 0;
     if (forced) return "forced";
     if (!settings.guard || self.ruined) return UNCHECKED; /* a refusal would promise a later try */
+    if (self.empty) return "admitted";
     if (!self.needs.count) {
         if (!*self.why_not) stand_aside(NULL, "it was not on guard at the checkpoint");
         return UNCHECKED;
     }
     struct survey survey;
-    survey_gpus(&survey, false);
+    survey_gpus(&survey, 0);
     enum fit fit = needs_fit(&self.needs, &survey, command, &self.shortfall);
     *self.why_not = 0;
     if (fit != CANNOT_TELL) return fit == FITS ? "admitted" : REFUSED;
@@ -106,7 +116,7 @@ static void after(struct step *step) {
     if (step->action == ACTION_CHECKPOINT || step->state != STATE_LOCKED) spill_unreserve();
     if (step->state == STATE_RUNNING || step->state == STATE_LOCKED) {
         self.needs.count = 0;
-        self.ruined = false;
+        self.ruined = self.empty = false;
     } else if (step->action == ACTION_CHECKPOINT && !was_off_gpu && !step->result) {
         end_checkpoint();
     } else if (step->action == ACTION_RESTORE && !step->answered) {
@@ -156,6 +166,7 @@ static void put_gpus(struct text *out, const char *key, const struct gpu *gpus, 
 static void put_status(struct text *out) {
     put_number_field(out, "guard.", "on", settings.guard);
     put_number_field(out, "guard.", "ruined", self.ruined);
+    put_number_field(out, "guard.", "empty", self.empty);
     put_number_field(out, "guard.", "estimated", self.needs.count && self.needs.estimated);
     put_number_field(out, "guard.", "refusals", self.refusals);
     put_number_field(out, "guard.", "ns", self.duration_ns);
@@ -169,7 +180,7 @@ static void put_status(struct text *out) {
     if (self.why_not_reserved) put_field(out, "guard.", "why_not_reserved", self.why_not_reserved);
     struct survey survey = {0};
     if (self.survey_ordered) {
-        survey_gpus(&survey, true);
+        survey_gpus(&survey, this_process());
         put_gpus(out, "guard.survey=", survey.gpus, survey.count);
     }
     put_field(out, "guard.", "why_not", *survey.failure ? survey.failure : self.why_not);

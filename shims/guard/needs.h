@@ -11,6 +11,7 @@ struct needs {
 /* What was seen of a checkpoint. */
 struct checkpoint {
     struct survey before;
+    bool held_nothing;
     bool was_running; /* it came as a toggle, so the process could allocate after the survey */
     uint64_t image;   /* the length of the driver's staging buffer */
     /* What the direct path had taken off each GPU of the survey, at either end. */

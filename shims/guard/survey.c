@@ -14,7 +14,7 @@ enum { DEVICE_HANDLE = 1, SUBDEVICE_HANDLE, MAX_TRIES = 8 };
 struct session {
     struct survey *survey;
     int control_fd;
-    uint32_t client;
+    uint32_t client, pid;
 };
 
 /* Keeps the first failure only, and returns false. */
@@ -87,17 +87,20 @@ static bool read_heap(struct session *session, struct gpu *gpu) {
     return gpu->total || fail(session, "a GPU's own memory", " has the size ", 0);
 }
 
-/* A failure leaves `held` at 0. */
+/* A failure leaves both at 0. */
 static void read_held(struct session *session, struct gpu *gpu) {
-    struct rm_pid_info info = {1, {{.pid = (uint32_t)sys(SYS_getpid)}}};
-    const struct rm_pid_item *ours = info.items;
+    struct rm_pid_info info = {1, {{.pid = session->pid}}};
+    const struct rm_pid_item *item = info.items;
     if (!CONTROL(session, SUBDEVICE_HANDLE, NV2080_CTRL_CMD_GPU_GET_PID_INFO, info)) return;
-    if (ours->result)
-        fail(session, "NV2080_CTRL_CMD_GPU_GET_PID_INFO", " gave the result ", ours->result);
-    else gpu->held = ours->private_bytes + ours->shared_owned_bytes;
+    if (item->result) {
+        fail(session, "NV2080_CTRL_CMD_GPU_GET_PID_INFO", " gave the result ", item->result);
+        return;
+    }
+    gpu->held = item->private_bytes + item->shared_owned_bytes;
+    gpu->imported = item->shared_duped_bytes;
 }
 
-static bool read_gpu(struct session *session, uint32_t gpu_id, bool with_held, struct gpu *gpu) {
+static bool read_gpu(struct session *session, uint32_t gpu_id, struct gpu *gpu) {
     struct rm_id_info id = {.gpu_id = gpu_id};
     if (!CONTROL(session, session->client, NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2, id)) return false;
     /* The host's page cache may fill such a node, and gives way when the driver needs the room. */
@@ -110,13 +113,13 @@ static bool read_gpu(struct session *session, uint32_t gpu_id, bool with_held, s
     bool read = allocate(session, "allocating NV20_SUBDEVICE_0", DEVICE_HANDLE, SUBDEVICE_HANDLE,
                          NV20_SUBDEVICE_0, &id.subdevice_instance, sizeof id.subdevice_instance) &&
                 read_uuid(session, gpu) && read_heap(session, gpu);
-    if (read && with_held) read_held(session, gpu);
+    if (read && session->pid) read_held(session, gpu);
     release(session, DEVICE_HANDLE);
     return read;
 }
 
 /* RM gives a device only to a process that has the GPU's own file open. */
-static void add_card(struct session *session, const struct rm_card *card, bool with_held) {
+static void add_card(struct session *session, const struct rm_card *card) {
     struct survey *survey = session->survey;
     char name[32];
     struct text path = TEXT(name);
@@ -131,7 +134,7 @@ static void add_card(struct session *session, const struct rm_card *card, bool w
     struct gpu gpu = {0};
     if (escape(session, "NV_ESC_REGISTER_FD", fd, NV_ESC_REGISTER_FD, &session->control_fd,
                sizeof session->control_fd, NULL) &&
-        read_gpu(session, card->gpu_id, with_held, &gpu))
+        read_gpu(session, card->gpu_id, &gpu))
         survey->gpus[survey->count++] = gpu;
     sys(SYS_close, fd);
 }
@@ -142,7 +145,7 @@ static bool is_listed(const uint32_t ids[static RM_MAX_GPUS], uint32_t id) {
     return false;
 }
 
-static void add_cards(struct session *session, bool with_held) {
+static void add_cards(struct session *session) {
     struct rm_card cards[RM_MAX_GPUS] = {0};
     uint32_t attached[RM_MAX_GPUS] = {0};
     if (!escape(session, "NV_ESC_CARD_INFO", session->control_fd, NV_ESC_CARD_INFO, cards,
@@ -151,14 +154,14 @@ static void add_cards(struct session *session, bool with_held) {
         return;
     for (const struct rm_card *card = cards; card < cards + RM_MAX_GPUS; card++) {
         if (!card->valid) continue;
-        if (is_listed(attached, card->gpu_id)) add_card(session, card, with_held);
+        if (is_listed(attached, card->gpu_id)) add_card(session, card);
         else session->survey->asleep++;
     }
 }
 
-void survey_gpus(struct survey *survey, bool with_held) {
+void survey_gpus(struct survey *survey, uint32_t pid) {
     *survey = (struct survey){0};
-    struct session session = {survey, open("/dev/nvidiactl", O_RDWR | O_CLOEXEC), 0};
+    struct session session = {survey, open("/dev/nvidiactl", O_RDWR | O_CLOEXEC), 0, pid};
     if (session.control_fd < 0) {
         fail(&session, "/dev/nvidiactl", " cannot be opened: errno ", (uint64_t)errno);
         return;
@@ -166,8 +169,20 @@ void survey_gpus(struct survey *survey, bool with_held) {
     session.client =
         allocate(&session, "allocating NV01_ROOT_CLIENT", 0, 0, NV01_ROOT_CLIENT, NULL, 0);
     if (session.client) {
-        add_cards(&session, with_held);
+        add_cards(&session);
         release(&session, session.client);
     }
     sys(SYS_close, session.control_fd);
+}
+
+uint64_t survey_held(const struct survey *survey) {
+    uint64_t total = 0;
+    for (unsigned i = 0; i < survey->count; i++) total += survey->gpus[i].held;
+    return total;
+}
+
+uint64_t survey_imported(const struct survey *survey) {
+    uint64_t total = 0;
+    for (unsigned i = 0; i < survey->count; i++) total += survey->gpus[i].imported;
+    return total;
 }

@@ -11,7 +11,8 @@ enum { UUID_SIZE = 16, REASON_ROOM = 120 };
 struct gpu {
     uint8_t uuid[UUID_SIZE];
     uint64_t total, free;
-    uint64_t held; /* by this process, as NVML would list it; 0 unless asked for */
+    uint64_t held;     /* by the process that was asked about, as NVML would list it */
+    uint64_t imported; /* by that process, from the process that holds it */
 };
 
 struct survey {
@@ -23,4 +24,9 @@ struct survey {
     char failure[REASON_ROOM]; /* the first call that failed, and how; a GPU may be missing then */
 };
 
-void survey_gpus(struct survey *survey, bool with_held);
+/* `pid` is the process to ask about, or 0. */
+void survey_gpus(struct survey *survey, uint32_t pid);
+
+/* Sums over all the GPUs. */
+uint64_t survey_held(const struct survey *survey);
+uint64_t survey_imported(const struct survey *survey);

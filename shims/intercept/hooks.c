@@ -10,12 +10,12 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/library.h"
 #include "base/old_glibc.h"
 #include "base/settings.h"
 #include "direct/path.h"
 #include "intercept/phase.h"
 #include "intercept/service.h"
-#include "intercept/slots.h"
 #include "record/recorder.h"
 #include "record/stacks.h"
 #include "staging/buffer.h"
@@ -62,11 +62,6 @@ static void after_fork(void) {
     recorder_after_fork();
 }
 
-static bool is_libcudas_data(const void *address) {
-    struct library libcuda;
-    return libcuda_at(address, &libcuda) && is_writable(&libcuda, address);
-}
-
 /* `early` says that libcuda is only just starting, so that the program has allocated nothing. */
 static void hook(const struct library *libcuda, bool early) {
     static bool started;
@@ -85,7 +80,7 @@ static void hook(const struct library *libcuda, bool early) {
     bool phases =
         redirect(libcuda, "write", service_write) && redirect(libcuda, "read", service_read);
     staging_set_hooked(maps && copies && unmaps && phases);
-    if (early && phases) direct_start(is_libcudas_data);
+    if (early && phases) direct_start(libcuda);
     redirect(libcuda, "ioctl", hook_ioctl);
 }
 

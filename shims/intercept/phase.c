@@ -27,7 +27,7 @@ static struct {
     size_t entered; /* how many participants have had their turn */
 } phase;
 
-bool phase_begin(uint32_t action, uint32_t state, const char *command) {
+bool phase_begin(uint32_t action, uint32_t state, char *command) {
     if (phase.entered) phase_end(RESULT_WRONG_STATE, state); /* the last reply went unseen */
     struct step *step = &phase.step;
     *step = (struct step){action, state, .command = command, .resources = resources_now()};

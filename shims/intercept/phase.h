@@ -6,7 +6,7 @@
 extern THREAD_LOCAL bool in_phase;
 
 /* Returns false if a participant answered the step, so that the driver must not see it. */
-bool phase_begin(uint32_t action, uint32_t state, const char *command);
+bool phase_begin(uint32_t action, uint32_t state, char *command);
 
 /* Takes the driver's reply, and returns the result for the client. */
 uint32_t phase_end(uint32_t result, uint32_t state);

@@ -3,10 +3,11 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ckptscope import Job, NoProcess, State
+from ckptscope import Job, NoProcess, Refused, State
 from ckptscope.checkpoint.accelerator.preload import library
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
@@ -137,3 +138,49 @@ def test_a_member_whose_memory_is_still_being_freed_is_dead(world, monkeypatch):
     with pytest.raises(NoProcess):
         job.resume()
     assert job.states() == {dying.pid: "exited", other.pid: "running"}
+
+
+def while_held(world, tree, fault, verb):
+    """Run the command, and add a worker while the first one is held up."""
+    world.faults(fault, pid=tree.workers[0])
+    client = world.popen([*CKPTSCOPE, verb, "--tree", "--pid", tree.pid, "--json"])
+    world.holding()
+    tree.add()
+    return client
+
+
+def test_a_member_that_comes_during_a_suspend_is_suspended_too(world):
+    tree = Launcher(world, 1)
+    client = while_held(world, tree, "hold-checkpoint", "suspend")
+    world.faults(pid=tree.workers[0])
+    rows = {row["pid"]: row["state"] for row in json.load(client.stdout)}
+    assert rows == dict.fromkeys(tree.workers, "checkpointed") and client.wait() == 0
+
+
+def test_if_that_member_cannot_be_suspended_none_is(world):
+    tree = Launcher(world, 1)
+    client = while_held(world, tree, "hold-checkpoint", "suspend")
+    world.faults("fail-checkpoint", pid=tree.workers[1])
+    world.faults(pid=tree.workers[0])
+    assert client.wait(30) == 1 and Job(tree.workers).state() == "running"
+
+
+def test_a_lock_does_not_succeed_without_a_member_that_came_meanwhile(world):
+    tree = Launcher(world, 1)
+    world.faults("hold-lock", pid=tree.workers[0])
+    locking = ThreadPoolExecutor().submit(Job([tree.pid], tree=True).lock)
+    world.holding()
+    tree.add()
+    world.faults(pid=tree.workers[0])
+    with pytest.raises(Refused, match=f"{tree.workers[1]} of the tree began"):
+        locking.result()
+    assert Job(tree.workers).state() == "running"
+
+
+def test_a_member_that_left_the_tree_while_suspended_is_resumed(world):
+    tree = Launcher(world, 2)
+    world.ckptscope("suspend", "--tree", "--pid", tree.pid)
+    os.kill(procfs.stat(tree.workers[0]).parent, signal.SIGKILL)
+    wait_for(lambda: tree.workers[0] not in procfs.descendants(tree.pid))
+    world.ckptscope("resume", "--tree", "--pid", tree.pid)
+    assert Job(tree.workers).state() == "running"

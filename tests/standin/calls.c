@@ -9,7 +9,7 @@ enum { RELAXED = 2 };
 static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
 static __thread int capture_mode;
 
-static bool on_service_thread(void) {
+bool on_service_thread(void) {
     char name[17] = {0};
     prctl(PR_GET_NAME, name);
     return !strncmp(name, "cuda", 4) && strlen(name) == 15;

@@ -2,12 +2,24 @@
  * to one card. */
 #include "gpu.h"
 
-enum { MAX_CONTEXTS = 8 };
+enum { MAX_CONTEXTS = 8, CONTEXT_IS_DESTROYED = 709 };
 
 static struct context contexts[MAX_CONTEXTS]; /* the primary ones come first */
 __thread struct context *current_context;
 
-void reset_contexts(void) { memset(contexts, 0, sizeof contexts); }
+static uint64_t last_id;
+
+void reset_contexts(void) {
+    memset(contexts, 0, sizeof contexts);
+    last_id = 0;
+}
+
+bool has_had_context(void) { return last_id; }
+
+static int create(struct context *context, int device) {
+    return *context = (struct context){device, 1, ++last_id}, OK;
+}
+
 static bool exists(int device) { return (unsigned)device < world_number("devices", 1); }
 
 int cuDeviceGetCount(int *count) { return *count = world_number("devices", 1), OK; }
@@ -19,22 +31,20 @@ int cuDeviceGetUuid(uint8_t *uuid, int device) {
     return OK;
 }
 
-int cuDevicePrimaryCtxRetain(struct context **context, int device) {
+STUB(cuDevicePrimaryCtxRetain, struct context **context, int device) {
     if (!exists(device)) return INVALID;
     *context = &contexts[device];
-    contexts[device].device = device;
-    contexts[device].references++;
-    return OK;
+    return (*context)->references ? (*context)->references++, OK : create(*context, device);
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     return *flags = 0, *active = contexts[device].references > 0, OK;
 }
 
-int cuCtxCreate_v2(struct context **context, unsigned flags, int device) {
+STUB(cuCtxCreate_v2, struct context **context, unsigned flags, int device) {
     for (*context = contexts + MAX_DEVICES; *context < contexts + MAX_CONTEXTS; ++*context)
         if (!(*context)->references && !flags && exists(device))
-            return *(current_context = *context) = (struct context){device, 1}, OK;
+            return create(current_context = *context, device);
     return INVALID;
 }
 
@@ -53,6 +63,21 @@ STUB(cuDevicePrimaryCtxRelease_v2, int device) { return release(&contexts[device
 STUB(cuDevicePrimaryCtxReset, int device) { return release(&contexts[device], true); }
 STUB(cuDevicePrimaryCtxReset_v2, int device) { return release(&contexts[device], true); }
 
+/* A green context keeps the primary one alive. */
+STUB(cuGreenCtxCreate, struct context **green, UNUSED void *resources, int device) {
+    *green = &contexts[device];
+    return (*green)->references ? (*green)->references++, OK : create(*green, device);
+}
+
+STUB(cuGreenCtxDestroy, struct context *green) { return release(green, false); }
+
+/* Not in the real driver: an end that no hook sees. */
+int standin_end_primary(int device) { return release(&contexts[device], true); }
+
+int cuCtxGetId(struct context *context, uint64_t *id) {
+    return context->references ? *id = context->id, OK : CONTEXT_IS_DESTROYED;
+}
+
 STUB(cuCtxEnablePeerAccess, struct context *peer, unsigned flags) {
     return flags || !current_context || peer->device == current_context->device ? INVALID : OK;
 }
@@ -68,7 +93,7 @@ int cuCtxGetDevice(int *device) {
     return current_context ? *device = current_context->device, OK : INVALID_CONTEXT;
 }
 
-int cuStreamGetGreenCtx(void *stream, struct context **green) {
+STUB(cuStreamGetGreenCtx, void *stream, struct context **green) {
     return *green = !stream && fault("green") ? current_context : NULL, OK;
 }
 

@@ -9,10 +9,10 @@ enum { ROOM = 64 << 10, COUNTER_AT = ROOM / 2 + 256 };
 static char cubin[ROOM / 2], *loaded;
 static const char kernels[] = "increment spin";
 
-int cuLinkCreate_v2(void) { return OK; }
-int cuLinkAddData_v2(void) { return OK; }
+STUB(cuLinkCreate_v2, void) { return OK; }
+STUB(cuLinkAddData_v2, void) { return OK; }
 
-int cuLinkComplete(void *link, void **compiled, size_t *length) {
+STUB(cuLinkComplete, void *link, void **compiled, size_t *length) {
     (void)link;
     int fd = open_in_world("cubin", false, O_RDONLY);
     ssize_t got = pread(fd, cubin, sizeof cubin, 0);
@@ -29,7 +29,7 @@ const char *load_counter(void) {
     return kernels;
 }
 
-int cuModuleGetGlobal_v2(char **address) { return *address = loaded + COUNTER_AT, OK; }
+STUB(cuModuleGetGlobal_v2, char **address) { return *address = loaded + COUNTER_AT, OK; }
 
 static void *end_spin(void *duration_ns) {
     usleep((uintptr_t)duration_ns / 1000);

@@ -74,42 +74,78 @@ int cuInit(unsigned flags) {
     reset_calls();
     reset_contexts();
     reset_memory();
+    reset_imports();
     start_service();
     open_devices();
-    return allocate(&context, CONTEXT_BYTES);
+    return allocate(&context, CONTEXT_BYTES); /* it counts only once there is one */
 }
 
-int cuMemAllocHost_v2(void **base, size_t length) { return (*base = malloc(length)) ? OK : 2; }
-int cuMemFreeHost(void *base) { return free(base), OK; }
+STUB(cuMemAllocHost_v2, void **base, size_t length) { return (*base = malloc(length)) ? OK : 2; }
+STUB(cuMemFreeHost, void *base) { return free(base), OK; }
 int cuGetErrorName(int result, const char **name) {
     *name = result == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_OF_THE_STAND_IN";
     return OK;
 }
 
-int cuMemcpyHtoD_v2(void *to, const void *from, size_t length) {
-    CALL;
+STUB(cuMemcpyHtoD_v2, void *to, const void *from, size_t length) {
+    CALL_ON(to);
     memcpy(to, from, length);
     return OK;
 }
 
-int cuMemcpyDtoH_v2(void *to, const void *from, size_t length) {
-    return cuMemcpyHtoD_v2(to, from, length);
+STUB(cuMemcpyDtoH_v2, void *to, const void *from, size_t length) {
+    CALL_ON(from);
+    memcpy(to, from, length);
+    return OK;
 }
 
-int cuModuleLoadData(const void **module, const char *image) {
+STUB(cuMemcpy, void *to, const void *from, size_t length) {
+    if (look_up(to) < 0 || look_up(from) < 0) abort(); /* the real one takes it for host memory */
+    CALL_ON(from);
+    memcpy(to, from, length);
+    return OK;
+}
+
+STUB(cuStreamWriteValue32_v2, UNUSED void *stream, uint32_t *to, uint32_t value) {
+    CALL_ON(to);
+    return *to = value, OK;
+}
+
+STUB(cuGraphCreate, void) { return OK; }
+
+/* As the real one, this never waits for the lock. */
+STUB(cuGraphAddMemsetNode, UNUSED void *node, UNUSED void *graph, UNUSED void *after,
+     UNUSED size_t count, char **parameters) {
+    return look_up(*parameters) < 0 ? INVALID : OK;
+}
+
+/* Two functions of a later driver. The first takes the handle for a pointer, as libcuda does. The
+ * second gives back all of its arguments, of every kind. */
+STUB(cuLaterBindMem, UNUSED uint64_t group, uint64_t handle) {
+    if (!physical_at(handle)) abort();
+    return OK;
+}
+
+STUB(cuLaterEcho, uint64_t *to, uint64_t a, float x, uint64_t b, uint64_t c, uint64_t d, uint64_t e,
+     uint64_t f, double y, uint64_t g, uint64_t h) {
+    mempcpy(to, (uint64_t[]){a, x, b, c, d, e, f, y, g, h}, 10 * sizeof *to);
+    return 77;
+}
+
+STUB(cuModuleLoadData, const void **module, const char *image) {
     if (*image != 0x7f && (*module = direct_module(image))) return fault("no-jit") ? 221 : OK;
     return (*module = *image == 0x7f ? load_counter() : image) ? OK : OUT_OF_MEMORY;
 }
 
-int cuModuleUnload(void) { return OK; }
+STUB(cuModuleUnload, void) { return OK; }
 
-int cuModuleGetFunction(const void **function, const char *module, const char *name) {
+STUB(cuModuleGetFunction, const void **function, const char *module, const char *name) {
     if ((*function = direct_kernel(module, name))) return OK;
     return (*function = strstr(module, name)) ? OK : 500;
 }
 
 /* The direct path's kernels, the counter's, or else the one of experiments/measure/pattern.ptx. */
-int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+STUB(cuLaunchKernel, void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, void *stream, uint64_t **args, void **extra) {
     CALL;
     if (is_direct_kernel(function)) return queue_kernel(function, gx, gy, stream, (void **)args);

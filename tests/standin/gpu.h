@@ -24,32 +24,55 @@ void end_call(int *result);
 void await_calls(void); /* that began before the lock */
 void reset_calls(void);
 
-/* Defines an exported function in the real driver's way: a stub that calls through a table. */
+/* As the real copies do, this looks an address up first, and only then waits for the lock. The
+ * fault "hold-lookup" keeps a thread of the program's between the two. */
+#define CALL_ON(address)                                                                    \
+    long found = look_up(address);                                                          \
+    if (found < 0) return INVALID;                                                          \
+    if (!on_service_thread()) hold("hold-lookup");                                          \
+    CALL;                                                                                   \
+    if (found != look_up(address)) abort() /* the real one would use a freed description */
+
+bool on_service_thread(void);
+
+/* Defines an exported function in the real driver's way: a stub that passes on the arguments that
+ * are on the stack, here always eight, and calls through a table. */
 #if defined(__x86_64__) && !defined(PLAIN_FUNCTIONS)
-#define STUB(name, ...)                                                                            \
-    static int do_##name(__VA_ARGS__);                                                             \
-    __attribute__((used, visibility("hidden"))) void *slot_##name = do_##name;                     \
-    __asm__(".pushsection .text\n.globl " #name "\n.type " #name ", @function\n" #name             \
-            ":\nsub $8, %rsp\ncmpl $0x321cba00, slot_" #name                                       \
-            "(%rip)\npush 16(%rsp)\n"                                                              \
-            "pop (%rsp)\ncall *slot_" #name "(%rip)\nadd $8, %rsp\nret\n.size " #name ", .-" #name \
-            "\n.popsection");                                                                      \
+#define STUB(name, ...)                                                                      \
+    static int do_##name(__VA_ARGS__);                                                       \
+    __attribute__((used, visibility("hidden"))) void *slot_##name = do_##name;               \
+    __asm__(".pushsection .text\n.globl " #name "\n.type " #name ", @function\n" #name       \
+            ":\nsub $8, %rsp\ncmpl $0x321cba00, slot_" #name "(%rip)\n"                      \
+            ".rept 8\npush 72(%rsp)\n.endr\ncall *slot_" #name "(%rip)\nadd $72, %rsp\nret\n" \
+            ".size " #name ", .-" #name "\n.popsection");                                    \
     static int do_##name(__VA_ARGS__)
 #else
 #define STUB(name, ...) int name(__VA_ARGS__)
 #endif
+#define UNUSED __attribute__((unused))
 
 /* contexts.c */
 struct context {
     int device, references;
+    uint64_t id;
 };
 extern __thread struct context *current_context;
 void reset_contexts(void);
+bool has_had_context(void);
 
 /* memory.c */
 int allocate(char **base, size_t length);
+/* Tells apart the mappings that have been at an address. 0: it is no reserved address, and -1: it
+ * is, but nothing is mapped there. */
+long look_up(const void *address);
+int create_physical(uint64_t *handle, size_t length);
+void *physical_at(uint64_t handle); /* NULL if there is no such handle */
 void reset_memory(void);
 bool is_pinned(const void *start, size_t length);
+
+/* imports.c */
+int result_of_restoring_imports(void);
+void reset_imports(void);
 
 /* kernels.c */
 const void *direct_module(const char *image);

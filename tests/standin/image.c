@@ -22,7 +22,7 @@ static size_t footprint(void) {
     size_t total = 0;
     for (struct allocation *a = allocations; a < allocations + MAX_ALLOCATIONS; a++)
         if (a->base) total += padded(a->length);
-    return total;
+    return has_had_context() || total > padded(CONTEXT_BYTES) ? total : 0;
 }
 
 void publish_holdings(bool on_gpu) {
@@ -76,7 +76,8 @@ static int transfer(bool out) {
 
 int checkpoint(void) {
     await_calls();
-    if (fault("no-staging")) { /* as with custom storage: the data goes where we cannot see */
+    /* Without a context there is nothing to save. With custom storage, we cannot see it go. */
+    if (!footprint() || fault("no-staging")) {
         staging = NULL;
         close_devices();
         return OK;
@@ -109,6 +110,7 @@ int checkpoint(void) {
 
 int restore(unsigned gpu) {
     if (ruined || fault("fail-restore")) return OS_ERROR;
+    if (result_of_restoring_imports()) return ruined = true, result_of_restoring_imports();
     hold("hold-allocation");
     if ((ruined = footprint() > free_on(gpu))) return OUT_OF_MEMORY;
     current_gpu = gpu;

@@ -64,16 +64,18 @@ static uint32_t fb_info(uint32_t count, uint32_t *items) {
 
 /* UVM duplicates what libcuda allocates, so nearly all of it counts as shared and owned. */
 static uint32_t pid_info(uint32_t *params) {
-    char text[512];
+    char text[512], name[32];
     unsigned on;
     uint64_t bytes, *data = (uint64_t *)(params + 6);
     if (params[0] != 1 || params[3]) return BAD_ARGUMENT;
-    if ((pid_t)params[2] == getpid() && !fault("host-pids") &&
-        sscanf(read_world("tenant", true, text), "%u %lu", &on, &bytes) == 2 && on == rm.gpu) {
+    if (fault("host-pids")) return OK;
+    snprintf(name, sizeof name, "tenant.%u", params[2]);
+    if (sscanf(read_world(name, false, text), "%u %lu", &on, &bytes) == 2 && on == rm.gpu) {
         data[0] = bytes / 16;
         data[1] = bytes - data[0];
-        data[2] = 100 * MIB; /* imported, and so not its own */
     }
+    snprintf(name, sizeof name, "imported.%u", params[2]);
+    data[2] = rm.gpu ? 0 : world_number(name, 0);
     return OK;
 }
 

@@ -22,10 +22,11 @@ static struct mapping {
     char *base;
     size_t length;
     struct physical *of;
+    long serial;
     uint8_t access[MAX_DEVICES];
 } mappings[MAX_ALLOCATIONS];
 
-static struct allocation pinned[MAX_PINNED];
+static struct allocation pinned[MAX_PINNED], reserved[MAX_ALLOCATIONS];
 struct allocation allocations[MAX_ALLOCATIONS];
 
 #define EACH(item, array) \
@@ -36,6 +37,7 @@ void reset_memory(void) {
     memset(physicals, 0, sizeof physicals);
     memset(mappings, 0, sizeof mappings);
     memset(pinned, 0, sizeof pinned);
+    memset(reserved, 0, sizeof reserved);
 }
 
 int allocate(char **base, size_t length) {
@@ -82,23 +84,27 @@ STUB(cuMemFreeAsync_ptsz, char *base, __attribute__((unused)) void *stream) {
     return deallocate(base);
 }
 
-int cuMemGetInfo_v2(size_t *free, size_t *total) {
+STUB(cuMemGetInfo_v2, size_t *free, size_t *total) {
     return *free = free_memory(), *total = total_memory(), OK;
 }
 
-int cuMemGetAllocationGranularity(size_t *granularity) { return *granularity = GRANULE, OK; }
+STUB(cuMemGetAllocationGranularity, size_t *granularity) { return *granularity = GRANULE, OK; }
 
-int cuMemAddressReserve(char **base, size_t length) {
+STUB(cuMemAddressReserve, char **base, size_t length) {
     CALL;
     char *room = mmap(NULL, length + GRANULE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED) return OUT_OF_MEMORY;
     *base = room + -(uintptr_t)room % GRANULE;
     munmap(room, *base - room);
     munmap(*base + length, room + GRANULE - *base);
+    EACH(r, reserved) if (!r->base) return *r = (struct allocation){*base, length}, OK;
     return OK;
 }
 
-int cuMemAddressFree(char *base, size_t length) { return munmap(base, length) ? INVALID : OK; }
+STUB(cuMemAddressFree, char *base, size_t length) {
+    EACH(r, reserved) if (r->base == base) r->base = NULL;
+    return munmap(base, length) ? INVALID : OK;
+}
 
 static struct physical *physical_of(uint64_t handle) {
     handle -= FIRST_HANDLE;
@@ -110,6 +116,15 @@ static struct mapping *mapping_at(const char *address) {
     return NULL;
 }
 
+void *physical_at(uint64_t handle) { return physical_of(handle); }
+
+long look_up(const void *address) {
+    struct mapping *mapping = mapping_at(address);
+    if (mapping) return mapping->serial;
+    EACH(r, reserved) if (r->base && (size_t)((char *)address - r->base) < r->length) return -1;
+    return 0;
+}
+
 static void free_if_unused(struct physical *physical) {
     if (physical->handles || physical->mappings) return;
     deallocate(physical->base);
@@ -118,17 +133,23 @@ static void free_if_unused(struct physical *physical) {
 }
 
 /* Handles are used in turn, so that a refill gives new ones. New memory is not zeros. */
-STUB(cuMemCreate, uint64_t *handle, size_t length, const struct properties *properties) {
+int create_physical(uint64_t *handle, size_t length) {
     static unsigned next;
-    CALL;
     char *base;
     int result = length % GRANULE ? INVALID : allocate(&base, length);
     if (result) return result;
     while (physicals[next = (next + 1) % MAX_ALLOCATIONS].base) continue;
-    physicals[next] = (struct physical){memset(base, POISON, length), length, 1, 0, *properties};
+    physicals[next] = (struct physical){memset(base, POISON, length), length, 1, 0, {0}};
     *handle = FIRST_HANDLE + next;
     publish_holdings(true);
     return OK;
+}
+
+STUB(cuMemCreate, uint64_t *handle, size_t length, const struct properties *properties) {
+    CALL;
+    int result = create_physical(handle, length);
+    if (!result) physical_of(*handle)->properties = *properties;
+    return result;
 }
 
 STUB(cuMemRelease, uint64_t handle) {
@@ -141,6 +162,7 @@ STUB(cuMemRelease, uint64_t handle) {
 }
 
 STUB(cuMemMap, char *base, size_t length, size_t offset, uint64_t handle) {
+    static long last_serial;
     hold("hold-map"); /* part of the way through an allocation */
     CALL;
     struct physical *physical = physical_of(handle);
@@ -149,7 +171,7 @@ STUB(cuMemMap, char *base, size_t length, size_t offset, uint64_t handle) {
         if (m->base) continue;
         if (mremap(physical->base, 0, length, MREMAP_MAYMOVE | MREMAP_FIXED, base) != base) abort();
         mprotect(base, length, PROT_NONE);
-        *m = (struct mapping){base, length, physical, {0}};
+        *m = (struct mapping){base, length, physical, ++last_serial, {0}};
         physical->mappings++;
         return OK;
     }
@@ -212,7 +234,6 @@ STUB(cuMemExportToShareableHandle, char **shareable, uint64_t handle) {
     return physical_of(handle) ? *shareable = physical_of(handle)->base, OK : INVALID;
 }
 
-#define UNUSED __attribute__((unused))
 STUB(cuMulticastBindMem, UNUSED uint64_t group, UNUSED size_t at, uint64_t handle) {
     return physical_of(handle) ? OK : INVALID;
 }
@@ -233,19 +254,19 @@ bool is_pinned(const void *start, size_t length) {
     return false;
 }
 
-int cuMemHostRegister_v2(char *base, size_t length) {
+STUB(cuMemHostRegister_v2, char *base, size_t length) {
     CALL;
     if (is_pinned(base, 1) || is_pinned(base + length - 1, 1)) return 712;
     EACH(p, pinned) if (!p->base) return *p = (struct allocation){base, length}, OK;
     return OUT_OF_MEMORY;
 }
 
-int cuMemHostUnregister(char *base) {
+STUB(cuMemHostUnregister, char *base) {
     EACH(p, pinned) if (p->base == base) return p->base = NULL, OK;
     return INVALID;
 }
 
-int cuMemHostGetDevicePointer_v2(char **visible, char *base) {
+STUB(cuMemHostGetDevicePointer_v2, char **visible, char *base) {
     CALL;
     return is_pinned(*visible = base, 1) ? OK : INVALID;
 }

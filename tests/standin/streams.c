@@ -40,7 +40,7 @@ bool streams_or_events_exist(void) {
     return any;
 }
 
-int cuStreamCreate(struct stream **created) {
+STUB(cuStreamCreate, struct stream **created) {
     CALL;
     for (struct stream *s = streams; s < streams + MAX_STREAMS; s++)
         if (!s->used) return (*created = s)->used = true, OK;
@@ -56,19 +56,19 @@ int cuStreamSynchronize(struct stream *stream) {
 
 int cuStreamQuery(struct stream *stream) { return cuStreamSynchronize(stream); }
 
-int cuStreamDestroy_v2(struct stream *stream) {
+STUB(cuStreamDestroy_v2, struct stream *stream) {
     if (stream->done != stream->queued) abort(); /* its memory is about to go */
     return stream->used = false, OK;
 }
 
-int cuEventCreate(struct event **created) {
+STUB(cuEventCreate, struct event **created) {
     CALL;
     for (struct event *e = events; e < events + MAX_EVENTS; e++)
         if (!e->used) return *(*created = e) = (struct event){.used = true}, OK;
     return OUT_OF_MEMORY;
 }
 
-int cuEventRecord(struct event *event, struct stream *stream) {
+STUB(cuEventRecord, struct event *event, struct stream *stream) {
     CALL;
     return *event = (struct event){true, false, stream, stream->queued}, OK;
 }
@@ -80,7 +80,7 @@ int cuEventQuery(struct event *event) {
     return OK;
 }
 
-int cuEventDestroy_v2(struct event *event) { return event->used = false, OK; }
+STUB(cuEventDestroy_v2, struct event *event) { return event->used = false, OK; }
 
 static void copy(const struct operation *o) { mempcpy(o->to, o->from, o->length); }
 static void fill(const struct operation *o) { memset(o->to, (int)o->more[0], o->length); }
@@ -90,27 +90,27 @@ static void copy_in(const struct operation *o) {
     if (o->length >= 2 * MIB && fault("flip-on-the-way")) o->to[o->length / 3] ^= 4;
 }
 
-int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t length, void *stream) {
+STUB(cuMemcpyDtoDAsync_v2, char *to, const char *from, size_t length, void *stream) {
     CALL;
     return queue(stream, (struct operation){copy, to, from, length, {0}});
 }
 
 /* With pageable memory, these two are over when they return. */
-int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t length, struct stream *stream) {
-    CALL;
+STUB(cuMemcpyDtoHAsync_v2, char *to, const char *from, size_t length, struct stream *stream) {
+    CALL_ON(from);
     int result = queue(stream, (struct operation){copy, to, from, length, {0}});
-    if (!is_pinned(to, length)) run_until(stream, stream->queued);
+    if (stream && !is_pinned(to, length)) run_until(stream, stream->queued);
     return result;
 }
 
-int cuMemcpyHtoDAsync_v2(char *to, const char *from, size_t length, struct stream *stream) {
-    CALL;
+STUB(cuMemcpyHtoDAsync_v2, char *to, const char *from, size_t length, struct stream *stream) {
+    CALL_ON(to);
     int result = queue(stream, (struct operation){copy_in, to, from, length, {0}});
-    if (!is_pinned(from, length)) run_until(stream, stream->queued);
+    if (stream && !is_pinned(from, length)) run_until(stream, stream->queued);
     return result;
 }
 
-int cuMemsetD32Async(char *to, unsigned value, size_t count, void *stream) {
+STUB(cuMemsetD32Async, char *to, unsigned value, size_t count, void *stream) {
     CALL;
     return value ? INVALID : queue(stream, (struct operation){fill, to, NULL, 4 * count, {0}});
 }

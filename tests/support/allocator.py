@@ -7,6 +7,8 @@ should hold.
 import ctypes
 import os
 import random
+import signal  # noqa: F401 (for the lines that it is sent)
+import socket
 import struct
 import sys
 import threading
@@ -201,6 +203,68 @@ class Churn:
             while os.path.exists(f"/proc/self/task/{thread.native_id}"):  # `join` returns sooner
                 time.sleep(0.001)
         return self.failures, self.rounds
+
+
+class Copiers:
+    """Threads that copy to and from an allocation of their own, without a pause."""
+
+    def __init__(self):
+        self.rounds, self.failures, self.stopping = 0, [], threading.Event()
+        addresses = [raw_allocation(CHUNK) for _ in range(3)]
+        self.threads = [threading.Thread(target=self.run, args=[a], daemon=True) for a in addresses]
+        for thread in self.threads:
+            thread.start()
+
+    def run(self, address):
+        try:
+            call("cuCtxSetCurrent", c_void_p(context))
+            while not self.stopping.is_set():
+                write(address, data := os.urandom(64))
+                assert read(address, 64) == data, "wrong bytes"
+                self.rounds += 1
+        except AssertionError as failure:
+            self.failures.append(str(failure))
+
+    stop = Churn.stop
+
+
+def add_memset_node(address):
+    graph, node = c_void_p(), c_void_p()
+    call("cuGraphCreate", byref(graph), 0)
+    parameters = struct.pack("QQIIQQ", address, 0, 0, 4, 1, 1)
+    return cuda.cuGraphAddMemsetNode(
+        byref(node), graph, None, u64(0), parameters, c_void_p(context)
+    )
+
+
+class LegacyHandle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+def give(line, api):
+    """Share 4 MiB over the Unix socket with that descriptor, and return their address."""
+    with socket.socket(fileno=line) as peer:
+        if api == "legacy":
+            call("cuIpcGetMemHandle", byref(handle := LegacyHandle()), u64(address := allocate(4)))
+            peer.send(bytes(handle))
+        else:
+            shareable, handle = u64(), u64(handles[address := create(4)])
+            call("cuMemExportToShareableHandle", byref(shareable), handle, 1, u64(0))
+            is_descriptor = shareable.value < 1 << 20  # the stand-in gives an address
+            socket.send_fds(peer, [b"-"], [shareable.value if is_descriptor else 0])
+    return address
+
+
+def take(line):
+    """Map what another process gives, and return its address here."""
+    with socket.socket(fileno=line) as peer:
+        data, descriptors, _, _ = socket.recv_fds(peer, 64, 1)
+    if descriptors:
+        call("cuMemImportFromShareableHandle", byref(handle := u64()), u64(descriptors[0]), 1)
+        os.close(descriptors[0])
+        return map_handle(handle.value, 4 * MIB)
+    call("cuIpcOpenMemHandle_v2", byref(address := u64()), LegacyHandle.from_buffer_copy(data), 1)
+    return address.value
 
 
 def in_child(function):

@@ -10,6 +10,7 @@ from ckptscope.checkpoint.driver.protocol import Action, Op
 from support.guard import send
 from support.standin import ROOT, Target, wait_for
 
+ALLOCATOR = [sys.executable, Path(__file__).with_name("allocator.py")]
 PATTERN = str(ROOT / "experiments" / "measure" / "pattern.ptx")
 
 
@@ -18,8 +19,7 @@ class Program(Target):
         preloads = f"{preload.library()} {card.env.get('LD_PRELOAD', '')}"
         variables = {f"CKPTSCOPE_{name.upper()}": str(value) for name, value in settings.items()}
         env = {"LD_PRELOAD": preloads, "CKPTSCOPE_DIRECT": "1", **variables, **(env or {})}
-        command = [sys.executable, Path(__file__).with_name("allocator.py")]
-        super().__init__(card.popen(command, env, stderr=stderr))
+        super().__init__(card.popen(ALLOCATOR, env, stderr=stderr))
 
     def __call__(self, code):
         return ast.literal_eval(self.ask(code))

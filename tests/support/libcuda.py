@@ -9,11 +9,9 @@ IMPORTS = ("ioctl", "read", "write", "mmap64", "munmap", "memcpy")
 
 def build(path, stubs=(), imports=IMPORTS, api=inspection.CHECKPOINT_API, soname="libcuda.so.1"):
     """`stubs` gives other code for some functions, or None to leave them out."""
-    bodies = dict.fromkeys(inspection.STUBS, GOOD_STUB) | dict.fromkeys(
-        [*api, *inspection.CALLED], "ret"
-    )
+    bodies = dict.fromkeys([*inspection.STUBS, *api, *inspection.CALLED], GOOD_STUB)
     bodies |= dict(stubs)
-    bodies["cuInit"] = "; ".join(f"call {name}@PLT" for name in imports)
+    bodies["cuInit"] = "; ".join([GOOD_STUB, *(f"call {name}@PLT" for name in imports)])
     lines = [f".globl {name}; {name}: {body}" for name, body in bodies.items() if body]
     lines += [
         ".data",

@@ -43,18 +43,19 @@ def test_it_looks_for_what_the_direct_path_does(standin_libraries):
     assert set(re.findall(r"X\((\w+)", lists["CUDA_HOOKED"])) == set(STUBS)
     assert set(re.findall(r"X\((\w+)", lists["CUDA_CALLED"])) == set(CALLED)
     # The shim takes the stand-in's stubs, as the tests of the direct path show.
-    assert inspect(standin_libraries / "libcuda.so.1").needs["stubs"].present
+    found = inspect(standin_libraries / "libcuda.so.1").needs["stubs"].items
+    assert all(found[name] for name in STUBS)
 
 
 def test_each_thing_that_is_missing_is_named(run, tmp_path):
     odd = [
         libcuda.GOOD_STUB.replace("0x321cba00", "0x321cba01"),
         libcuda.GOOD_STUB.replace("slot", "sealed"),
-        libcuda.GOOD_STUB.replace("je 1f", ".fill 50, 1, 0x90"),  # the call ends past 64 bytes
-        "call *slot(%rip); cmpl $0x321cba00, mark(%rip); .fill 64, 1, 0x90",
+        libcuda.GOOD_STUB.replace("je 1f", ".fill 82, 1, 0x90"),  # the call ends past 96 bytes
+        "call *slot(%rip); cmpl $0x321cba00, mark(%rip); .fill 96, 1, 0x90",
         None,
     ]
-    stubs = dict(zip(STUBS, odd, strict=False))
+    stubs = dict(zip(STUBS, odd, strict=False)) | {"cuOfALaterDriver": "ret; .fill 96, 1, 0x90"}
     path = libcuda.build(
         tmp_path / "l", stubs | {"cuCheckpointProcessLock": None}, ["ioctl", "read"]
     )

@@ -169,3 +169,20 @@ def test_no_query_sees_that_memory_is_away(card, query):
     time.sleep(0.2)
     program.do("unlock")
     assert program.popen.stdout.readline().strip() == before
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "call('cuGreenCtxCreate', byref(green := c_void_p()), None, 0), "
+        "call('cuDevicePrimaryCtxRelease_v2', 0), call('cuGreenCtxDestroy', green)",
+        "call('standin_end_primary', 0)",
+    ],
+    ids=["with a green one", "unseen"],
+)
+def test_a_primary_context_that_is_made_anew_is_not_taken_for_the_last(world, end):
+    program = Program(world)
+    program(f"allocate(2), {end}, blocks.clear()")
+    program.do("lock", "park", "unlock")  # the stand-in aborts if the old one is used
+    program("primary(), allocate(4)")
+    assert program.cycle(park=True)[0].total_bytes == program.order().tracked_bytes == 4 * MIB

@@ -1,4 +1,4 @@
-#include "intercept/slots.h"
+#include "base/library.h"
 
 #include "base/sys.h"
 #include "base/text.h"
@@ -95,4 +95,30 @@ bool redirect(const struct library *library, const char *name, void *replacement
         }
     }
     return written;
+}
+
+/* Only the hash table says where the symbols end: with the chain that starts last. */
+static size_t symbol_count(const struct library *library) {
+    const uint32_t *table = dynamic_address(library, DT_HASH);
+    if (table) return table[1];
+    if (!(table = dynamic_address(library, DT_GNU_HASH))) return 0;
+    const uint32_t *buckets = table + 4 + 2 * table[2], *chains = buckets + table[0];
+    size_t last = 0, first = table[1];
+    for (const uint32_t *bucket = buckets; bucket < chains; bucket++) last = larger(last, *bucket);
+    if (last < first) return first;
+    while (!(chains[last - first] & 1)) last++;
+    return last + 1;
+}
+
+bool next_export(const struct library *library, size_t *cursor, struct function *function) {
+    const ElfW(Sym) *symbols = dynamic_address(library, DT_SYMTAB);
+    const char *strings = dynamic_address(library, DT_STRTAB);
+    for (size_t count = symbols && strings ? symbol_count(library) : 0; *cursor < count;) {
+        const ElfW(Sym) *symbol = &symbols[(*cursor)++];
+        if (symbol->st_shndx == SHN_UNDEF || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) continue;
+        *function = (struct function){strings + symbol->st_name,
+                                      (void *)(library->base + symbol->st_value), symbol->st_size};
+        return true;
+    }
+    return false;
 }

@@ -1,4 +1,5 @@
-/* Redirects what one library imports, and leaves the rest of the program alone. */
+/* libcuda as the loader has it: lists what it exports and redirects what it imports, and leaves the
+ * rest of the program alone. */
 #pragma once
 #include <link.h>
 #include <stdbool.h>
@@ -18,3 +19,12 @@ bool libcuda_at(const void *address, struct library *library);
 bool redirect(const struct library *library, const char *name, void *replacement);
 
 bool is_writable(const struct library *library, const void *address);
+
+struct function {
+    const char *name;
+    const unsigned char *code;
+    size_t length;
+};
+
+/* Finds the next function that the library exports. `cursor` starts at 0. */
+bool next_export(const struct library *library, size_t *cursor, struct function *function);
