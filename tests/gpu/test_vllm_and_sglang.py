@@ -1,7 +1,4 @@
-"""The two engines as they come. benchmarks/engines/real_engines.py says how to name them.
-
-`-k vllm_` and `-k sglang_` can run side by side on one card.
-"""
+"""The two engines as they come. benchmarks/engines/real_engines.py says how to name them."""
 
 import json
 import re
@@ -30,7 +27,7 @@ def need(kind):
         pytest.skip(f"needs {kind}: set CKPTSCOPE_TEST_{kind.upper()}")
 
 
-@pytest.fixture(scope="module", params=KINDS, ids=[f"{kind}_" for kind in KINDS])
+@pytest.fixture(scope="module", params=KINDS)
 def engine(request):
     need(request.param)
     with (
