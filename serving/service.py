@@ -100,7 +100,7 @@ class Service:
     def _backend(self) -> Backend:
         if self._ray is None:
             return Node(self._config, self._emit)
-        from ckptscope.serving.cluster.router import Cluster
+        from ckptscope.serving.distributed.router import Cluster
 
         return Cluster(self._config, self._emit, self._ray)
 

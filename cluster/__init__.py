@@ -1,5 +1,5 @@
 """The part of the Python API that needs the extra `ray`."""
 
-from ckptscope.serving.cluster.job import ClusterJob
+from ckptscope.cluster.job import ClusterJob
 
 __all__ = ["ClusterJob"]

@@ -14,8 +14,8 @@ from ckptscope.checkpoint.job import DEFAULT_TIMEOUT_MS, Job
 from ckptscope.checkpoint.transition import operations
 from ckptscope.checkpoint.transition.result import Result
 from ckptscope.checkpoint.transition.runner import Transition
+from ckptscope.cluster.nodes import living, start_actor
 from ckptscope.errors import Error, UsageError
-from ckptscope.serving.cluster.nodes import living, start_actor
 
 
 class _Share:

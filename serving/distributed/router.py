@@ -12,9 +12,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from ckptscope.serving.cluster import nodes
-from ckptscope.serving.cluster.actor import News, NodeActor
+from ckptscope.cluster import nodes
 from ckptscope.serving.config import Config, Model
+from ckptscope.serving.distributed import joining
+from ckptscope.serving.distributed.actor import News, NodeActor
 from ckptscope.serving.exchange import UNREACHED, Call, Emit, Rejected, Reply
 from ckptscope.serving.scheduling.placement import Placement
 
@@ -42,7 +43,7 @@ class Cluster:
         self._homeless = {name for name, m in config.models.items() if m.starts_unasked}
 
     async def open(self) -> None:
-        nodes.connect(self._address)
+        joining.connect(self._address)
         await self._count_nodes()
         deadline = time.monotonic() + _JOIN_PATIENCE_S  # so that the first models spread over all
         while len(self._statuses) < len(self._tenders) and time.monotonic() < deadline:
