@@ -1,20 +1,25 @@
 """Have CRIU dump a tree into a draft, and cut the dump's ties to this place."""
 
+import os
 import socket
-import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptscope.checkpoint.errors import Busy, Refused
 from ckptscope.checkpoint.host import procfs
-from ckptscope.snapshots import tree
+from ckptscope.snapshots import mounts, own_files, routes, scratch, tree
 from ckptscope.snapshots.criu import connections, images, program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.snapshots.errors import CriuFailed
+from ckptscope.snapshots.own_files import Survey
 
 _TCP_REPAIR = 19
 _TRIES = 4
+_CLOSED = (
+    "Its processes talk to each other over TCP, and replicas will find those connections closed. "
+    "To keep them, CRIU needs CAP_NET_ADMIN."
+)
 _DATA_ARRIVED = ("libsoccr_save", "recv failed")  # while CRIU read a connection's queues
 
 
@@ -38,30 +43,41 @@ def _can_keep_connections() -> bool:
     return True
 
 
-def _dump_once(criu: str, root: int, draft: Path, keep_tcp: bool, **options: Any) -> dict[str, str]:
+class Dump(NamedTuple):
+    held: Survey
+    follows_routes: bool
+    notes: list[str]
+
+
+def _dump_once(criu: str, root: int, draft: Path, keep_tcp: bool, **options: Any) -> Dump:
     family = [root, *procfs.descendants(root)]
-    sockets, sources = tree.outside_sockets(root), tree.shared_memory(family)
-    shared = {path: f"shared-{number}" for number, path in enumerate(sources)}
-    copies = {sources[path]: draft / part for path, part in shared.items()}
-    with tempfile.TemporaryDirectory(prefix="ckptscope-") as work:
+    sockets, held = tree.outside_sockets(root), own_files.survey(family)
+    copies = {source: draft / part for part, source in held.sources.items()}
+    if (is_replica := mounts.is_replica(root)) and os.path.exists(
+        f"/proc/{root}/root{routes.PATH}"
+    ):
+        copies[routes.PATH] = draft / routes.PART
+    with scratch.folder() as work:
         try:
-            program.dump(criu, root, draft, Path(work), sockets, copies, keep_tcp, **options)
+            program.dump(criu, root, draft, work, sockets, copies, keep_tcp, is_replica, **options)
         except CriuFailed as error:
             if any(words in str(error) for words in _DATA_ARRIVED):
                 raise connections.Unsettled from None
             error.args = ("\n".join([str(error), *_obstacles(root)]),)
             raise
-    if not keep_tcp and connections.inside(Image(draft / FILES)) and _can_keep_connections():
+    loses_connections = not keep_tcp and bool(connections.inside(Image(draft / FILES)))
+    if loses_connections and _can_keep_connections():
         raise connections.Unsettled  # it has connected to itself since we looked
     connections.settle(draft, keep_tcp)
     images.lead_own_session(draft)
     images.replace_streams(draft, sockets, tree.has_own_terminal(family))
-    images.provide_files(draft, shared)
-    return shared
+    images.provide_files(draft, held.shared)
+    images.rename_files(draft, held.renamed)
+    return Dump(held, routes.are_followed_by(family), [_CLOSED] * loses_connections)
 
 
-def dump(criu: str, root: int, draft: Path, is_final: bool, **options: Any) -> dict[str, str]:
-    """Return the parts that hold shared memory, by the path that it had.
+def dump(criu: str, root: int, draft: Path, is_final: bool, **options: Any) -> Dump:
+    """Dump the tree into the draft, and leave it running.
 
     `is_final` says that the program will be stopped, so that nothing of it may be left out.
     """

@@ -20,3 +20,7 @@ class CriuFailed(Error):
     """CRIU is missing, or could not do its part."""
 
     code = "criu"
+
+
+class NoNamespace(CriuFailed):
+    """This machine does not let us make a namespace that CRIU would need."""

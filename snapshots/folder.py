@@ -11,9 +11,10 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from ckptscope.checkpoint.errors import Busy, Refused
 from ckptscope.errors import Error, UsageError
@@ -22,6 +23,8 @@ from ckptscope.text import folder_name, printable
 NAME = re.compile(r"\w[\w.@:+-]{0,127}", re.ASCII)
 _DRAFT = ".draft-"
 _PATIENCE_S = 60.0
+_REREADS = 5
+_Result = TypeVar("_Result")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -81,6 +84,41 @@ class Folder:
     def not_found(self, name: str) -> Error:
         there = ", ".join(self.snapshot_names()) or "none"
         return Error(f"The store {self} has no snapshot {name}. It has: {there}.", code="not_found")
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[Callable[[], None]]:
+        """Give a function that raises `Busy` if the snapshot has been replaced or removed since.
+
+        If the block fails after that has happened, it is the cause, whatever the error says.
+        """
+        place = self.place_of(name)
+        try:
+            opened = os.open(place, os.O_PATH)  # so that no other folder gets its inode
+        except FileNotFoundError:
+            raise self.not_found(name) from None
+
+        def check() -> None:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(place.stat(), os.fstat(opened)):
+                    return
+            raise Busy(f"{name} was replaced or removed meanwhile. Try again.") from None
+
+        try:
+            yield check
+        except (Error, OSError):
+            check()
+            raise
+        finally:
+            os.close(opened)
+
+    def read_whole(self, name: str, read: Callable[[], _Result]) -> _Result:
+        """Call `read` until it has seen one snapshot of that name from its start to its end."""
+        for _ in range(_REREADS):
+            with suppress(Busy), self.reading(name) as check:
+                result = read()
+                check()
+                return result
+        raise Busy(f"{name} keeps being replaced. Try again later.")
 
     def _open_lock(self) -> int:
         path, flags = self.path / "lock", os.O_NOFOLLOW | os.O_NONBLOCK

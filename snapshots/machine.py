@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 
 from ckptscope.checkpoint.driver import devicemap
@@ -73,3 +74,16 @@ def check(then: Machine, asked: devicemap.DeviceMap | None) -> dict[str, str]:
     else:
         return _moves(then, now, asked)
     raise Mismatch(f"{printable(problem)}. Save a snapshot on this kind of machine.")
+
+
+def mismatch(then: Machine) -> str | None:
+    """Return why this machine cannot stand for that one, whichever of its GPUs were used."""
+    models = Counter(gpu.name for gpu in nvml.gpus())
+    used = Counter(gpu.name for gpu in then.gpus if gpu.held_bytes)
+    try:
+        check(then._replace(gpus=[]), None)
+    except Mismatch as error:
+        return str(error)
+    if models and (lacking := [*(used - models)]):
+        return printable(f"It needs {used[lacking[0]]} of the GPU {lacking[0]}.")
+    return None

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -38,7 +39,19 @@ class Member(NamedTuple):
     manifest: str  # the name of that part; empty if its image is in CRIU's files
 
 
+class OwnFile(NamedTuple):
+    """A file of which no two replicas may have the same."""
+
+    path: str
+    part: str  # with its content
+    mode: int
+    user: int
+    group: int
+
+
 class Record(NamedTuple):
+    """The fields with a default may be absent from a stored record."""
+
     created: int
     command: list[str]
     pid: int  # of the tree's root
@@ -48,26 +61,36 @@ class Record(NamedTuple):
     parts: list[File]  # the files beside this one, by name
     needs: list[File]  # the files outside the store that must not have changed
     logs: list[str]  # the files that the program only appends to
-    shared: dict[str, str]  # the parts that hold shared memory, by the path that it had
+    shared: dict[str, str]  # the parts that hold shared memory without a name, by its last path
+    own: Sequence[OwnFile] = ()
+    sole: Sequence[str] = ()  # what it writes to or locks, and replicas get no copy of
+    follows_routes: bool = False  # its shims lead it to listeners that were moved
+    notes: Sequence[str] = ()  # what the save could not do
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return {name: _plain(field) for name, field in value._asdict().items()}  # type: ignore[attr-defined]
-    return [*map(_plain, value)] if isinstance(value, list) else value
+    if hasattr(value, "_asdict"):
+        return {name: _plain(field) for name, field in value._asdict().items()}
+    return [*map(_plain, value)] if isinstance(value, list | tuple) else value
 
 
 def _typed(kind: Any, value: Any) -> Any:
     """Return the JSON value as that type, or raise `ValueError`. Unknown keys are ignored."""
     origin, is_ours = get_origin(kind), hasattr(kind, "_fields")
-    if type(value) is not (dict if is_ours else origin or kind):
+    expected: Any = dict if is_ours else list if origin is Sequence else origin or kind
+    if type(value) is not expected:
         raise ValueError
     if is_ours:
-        return kind(*(_typed(of, value.get(name)) for name, of in kind.__annotations__.items()))
+        fields = kind.__annotations__.items()
+        wanted = (
+            (name, of) for name, of in fields if name in value or name not in kind._field_defaults
+        )
+        return kind(**{name: _typed(of, value.get(name)) for name, of in wanted})
     if origin is dict:
         return {_typed(str, key): _typed(get_args(kind)[1], each) for key, each in value.items()}
-    if origin is list:
-        return [_typed(get_args(kind)[0], each) for each in value]
+    if origin in (list, Sequence):
+        items = [_typed(get_args(kind)[0], each) for each in value]
+        return items if origin is list else tuple(items)
     if (isinstance(value, int) and abs(value) >> 63) or (kind is str and "\0" in value):
         raise ValueError
     return value
@@ -87,6 +110,7 @@ def read(folder: Path) -> Record:
         raise formats.damage(path, "is damaged") from None
     parts = {part.path for part in record.parts}
     named = {*record.shared.values(), *(m.manifest for m in record.members if m.manifest)}
+    named |= {file.part for file in record.own}
     if not named <= parts or not all(map(_PART_NAME.fullmatch, parts)):
         raise formats.damage(path, "is damaged")
     return record

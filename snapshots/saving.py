@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptscope.checkpoint.admission import needs
+from ckptscope.checkpoint.admission import hostroom, needs
 from ckptscope.checkpoint.driver import control, service, store
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
@@ -18,16 +18,26 @@ from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.transition.member import Member as Held
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import Error
-from ckptscope.snapshots import checksums, dumping, machine, old_shims, pins, record, tree, upkeep
+from ckptscope.snapshots import (
+    checksums,
+    dumping,
+    machine,
+    old_shims,
+    own_files,
+    pins,
+    record,
+    restoring,
+    tree,
+    upkeep,
+)
 from ckptscope.snapshots.criu import images, program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
+from ckptscope.snapshots.errors import CriuFailed, NoNamespace
 from ckptscope.snapshots.folder import Folder
 from ckptscope.snapshots.progress import Progress, watching
 from ckptscope.snapshots.record import Member, Record
-from ckptscope.text import printable
-
-_NOT_FILES = ("/proc/", "/sys/")
+from ckptscope.text import printable, size
 
 
 class Wishes(NamedTuple):
@@ -62,9 +72,11 @@ def _gpu_bytes(clients: Sequence[Client]) -> Counter[str]:
     return sum((Counter(needs.of(client, gpus).held) for client in clients), Counter())
 
 
-def _needed_files(draft: Path, shared: dict[str, str]) -> dict[str, os.stat_result]:
-    paths = sorted(images.needed_files(draft) - shared.keys())
-    return {p: os.stat(p) for p in paths if not p.startswith(_NOT_FILES) and os.path.isfile(p)}
+def _needed_files(draft: Path, held: own_files.Survey) -> dict[str, os.stat_result]:
+    paths = sorted(images.needed_files(draft) - {*held.shared, *(file.path for file in held.own)})
+    return {
+        p: os.stat(p) for p in paths if not p.startswith(own_files.NOT_FILES) and os.path.isfile(p)
+    }
 
 
 def _with_checksums(needed: dict[str, os.stat_result], progress: Progress) -> list[record.File]:
@@ -73,7 +85,7 @@ def _with_checksums(needed: dict[str, os.stat_result], progress: Progress) -> li
     for path, then in needed.items():
         if ((now := os.stat(path)).st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             raise Refused(
-                f"The program keeps changing {printable(path)}, which it has open, so the snapshot "
+                f"{printable(path)} keeps changing while the program has it open, so the snapshot "
                 "could never be started. Have it close that file, or only append to it; or stop "
                 "the program with the save.",
                 options=["stop"],
@@ -96,13 +108,44 @@ def _put_on_disk(
     return {pid: each.image for pid, each in found.items() if each and each.image}
 
 
-def _write_record(draft: Path, found: Record, progress: Progress) -> None:
-    """Complete the record with what is in the draft."""
-    logs = images.loosen_logs(draft)
-    parts = checksums.describe(draft, sorted(os.listdir(draft)), "Checksumming", progress)
-    ports = sorted({each.port for each in images.listeners(Image(draft / FILES))})
-    complete = found._replace(ports=ports, parts=parts, logs=logs)
-    (draft / record.FILE_NAME).write_bytes(record.encode(complete))
+def _completed(found: Record, draft: Path, dump: dumping.Dump, progress: Progress) -> Record:
+    """Add what is in the draft to the record."""
+    logs = {*images.loosen_logs(draft)} - {*dump.held.shared, *(f.path for f in dump.held.own)}
+    return found._replace(
+        ports=sorted({each.port for each in images.listeners(Image(draft / FILES))}),
+        parts=checksums.describe(draft, sorted(os.listdir(draft)), "Checksumming", progress),
+        logs=sorted(logs),
+        shared=dump.held.shared,
+        own=dump.held.own,
+        sole=dump.held.sole,
+        follows_routes=dump.follows_routes,
+    )
+
+
+def _prove(criu: str, draft: Path, found: Record, stop: bool, progress: Progress) -> list[str]:
+    """Refuse a draft that CRIU cannot restore. Return a note if that could not be tried."""
+    needed = sum(part.size for part in found.parts)
+    if needed > min(hostroom.rooms(os.getpid()).values(), default=needed):
+        problem = f"there is no room in RAM for a second copy of its {size(needed)}"
+        if stop:
+            raise Refused(
+                f"Cannot try the snapshot before the program is stopped: {problem}. Nothing was "
+                "changed. Free some memory, or save it without stopping it.",
+                code="no_room",
+            )
+        return [f"It was not tried out, since {problem}."]
+    try:
+        with watching("Trying the snapshot", lambda: 0, progress):
+            restoring.try_out(criu, draft, found)
+    except NoNamespace:
+        return ["It was not tried out, since this machine lets us make no namespace for that."]
+    except CriuFailed as error:
+        error.args = (
+            f"The snapshot would not start, so it was not kept, and the program goes on. {error}\n"
+            f"`ckptscope doctor --pid {found.pid}` names what the program holds.",
+        )
+        raise
+    return []
 
 
 def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progress) -> None:
@@ -123,17 +166,20 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
         members = [_member(folder, pid, pinned.get(pid, ""), draft) for pid in pids]
         here, command = machine.describe(_gpu_bytes(clients)), procfs.command_line(root)
         with watching("Saving the processes", lambda: _folder_bytes(draft), progress):
-            shared = dumping.dump(criu, root, draft, wishes.stop, **transition.delegate())
+            dump = dumping.dump(criu, root, draft, wishes.stop, **transition.delegate())
         if {*service.members([root], tree=True)} != {*pids}:
             raise Refused(f"A process below {root} began to use CUDA meanwhile. Try again.")
-        needed = _needed_files(draft, shared)
+        needed = _needed_files(draft, dump.held)
         old_shims.carry(needed, draft)
         if not wishes.stop:
             with watching("Resuming", lambda: tree.bytes_moved(pids, "rchar"), progress):
                 transition.undo()
         files = _with_checksums(needed, progress)
-        found = Record(int(time.time()), command, root, members, here, [], [], files, [], shared)
-        _write_record(draft, found, progress)
+        found = Record(int(time.time()), command, root, members, here, [], [], files, [], {})
+        found = _completed(found, draft, dump, progress)
+        notes = _prove(criu, draft, found, wishes.stop, progress)
+        found = found._replace(notes=[*dump.notes, *notes])
+        (draft / record.FILE_NAME).write_bytes(record.encode(found))
         transition.check_cancelled()
         with watching("Waiting for the disk", lambda: 0, progress):
             folder.publish(draft, name, wishes.replace)

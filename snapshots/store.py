@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.checkpoint.driver.devicemap import DeviceMap
 from ckptscope.checkpoint.errors import Refused
-from ckptscope.snapshots import pins, record, upkeep
+from ckptscope.checkpoint.host import nvml
+from ckptscope.errors import Error
+from ckptscope.snapshots import machine, pins, record, scratch, upkeep
 from ckptscope.snapshots.folder import Folder
+from ckptscope.snapshots.formats import Chunk
 from ckptscope.snapshots.pins import Pin
 from ckptscope.snapshots.progress import Progress, ignore
 from ckptscope.snapshots.starting import Replica, Wishes, start
@@ -28,6 +32,12 @@ class Snapshot(NamedTuple):
     chunk_bytes: int = 0  # the part of that which is chunks
     accelerated: bool = False  # all its GPU memory is in chunks, and none in CRIU's files
     error: str | None = None
+    notes: tuple[str, ...] = ()  # what its save could not do
+    mismatch: str | None = None  # why this machine cannot start it
+
+
+def _read(place: Path) -> tuple[record.Record, list[Chunk]]:
+    return (found := record.read(place)), upkeep.chunks_of(place, found)
 
 
 class Store:
@@ -84,7 +94,11 @@ class Store:
     def snapshots(self) -> list[Snapshot]:
         """Describe the snapshots, in the order of their names."""
         self._folder.check_exists()
-        return [*map(self._describe, self._folder.snapshot_names())]
+        with nvml.kept_open():
+            found = [*map(self._describe, self._folder.snapshot_names())]
+        return [
+            each for each in found if not each.error or self._folder.place_of(each.name).exists()
+        ]
 
     def pins(self) -> list[Pin]:
         """Describe the images that are kept for suspended processes and for plain CRIU dumps."""
@@ -117,6 +131,7 @@ class Store:
             self._folder.withdraw(name)
         for name in {*images, *(pin.name for pin in found if exited and pin.state == "exited")}:
             pins.release(self._folder, name)
+        scratch.collect()
         return upkeep.sweep(self._folder, wait)
 
     def _sort(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -131,9 +146,9 @@ class Store:
     def _describe(self, name: str) -> Snapshot:
         place = self._folder.place_of(name)
         try:
-            found = record.read(place)
-            chunk_bytes = sum(chunk.file_bytes for chunk in upkeep.chunks_of(place, found))
-        except Refused as error:
+            found, chunks = self._folder.read_whole(name, lambda: _read(place))
+            chunk_bytes = sum(chunk.file_bytes for chunk in chunks)
+        except Error as error:
             return Snapshot(name, error=str(error))
         return Snapshot(
             name=name,
@@ -146,4 +161,6 @@ class Store:
             stored_bytes=chunk_bytes + sum(part.size for part in found.parts),
             chunk_bytes=chunk_bytes,
             accelerated=all(member.manifest for member in found.members),
+            notes=tuple(found.notes),
+            mismatch=machine.mismatch(found.machine),
         )

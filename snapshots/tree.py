@@ -1,15 +1,14 @@
 """What /proc says about a process tree that is being saved or started."""
 
 import os
-import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import procfs
+from ckptscope.snapshots import mounts
 from ckptscope.snapshots.criu.connections import unmapped
 
-_SHARED_MEMORY = "/dev/shm/"
 _ESTABLISHED = "01"
 _NAMESPACES = {"pid": "pid", "mnt": "mount", "net": "network"}
 
@@ -24,10 +23,12 @@ def check(pids: Sequence[int]) -> None:
             f"{refusal}: it is the first process of its container. Start the program under an "
             "init, such as `tini` or a shell, and save the program."
         )
+    is_replica = mounts.is_replica(pids[0])  # CRIU joins it in its mounts
     for pid in pids:
         for kind, word in _NAMESPACES.items():
+            beside = pids[0] if is_replica and kind == "mnt" else "self"
             with suppress(FileNotFoundError):
-                if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}"):
+                if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/{beside}/ns/{kind}"):
                     raise Refused(
                         f"{refusal}: process {pid} is in another {word} namespace. Nothing was "
                         f"changed. Save it from inside, as with `nsenter --all --target {pid}`."
@@ -67,28 +68,6 @@ def talks_to_itself(pids: Sequence[int]) -> bool:
 
 def has_own_terminal(pids: Sequence[int]) -> bool:
     return any(to.endswith("/ptmx") for pid in pids for to in procfs.descriptors(pid).values())
-
-
-def _held_files(pid: int) -> Iterator[tuple[str, str]]:
-    for fd, path in procfs.descriptors(pid).items():
-        yield path, f"/proc/{pid}/fd/{fd}"
-    for mapping in procfs.mappings(pid):
-        if mapping.permissions.endswith("s"):
-            yield mapping.path, f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"
-
-
-def shared_memory(pids: Sequence[int]) -> dict[str, str]:
-    """Return the named shared memory and semaphores: by path, where /proc lets us read each.
-
-    CRIU leaves their content out, and would have all replicas share it with the original.
-    """
-    found = {}
-    for path, source in (held for pid in pids for held in _held_files(pid)):
-        if path.startswith(_SHARED_MEMORY):
-            with suppress(FileNotFoundError):
-                if stat.S_ISREG(os.stat(source).st_mode):
-                    found[path.removesuffix(" (deleted)")] = source
-    return found
 
 
 def bytes_moved(pids: Sequence[int], direction: str) -> int:

@@ -5,10 +5,12 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import Busy, Refused
+from ckptscope.errors import Error
 from ckptscope.snapshots import checksums, formats, record
 from ckptscope.snapshots.folder import Folder, names_in, sync
 from ckptscope.snapshots.formats import Chunk
@@ -48,6 +50,17 @@ def _complaint(check: Callable[[], None]) -> str | None:
     return None
 
 
+def _examine(folder: Folder, name: str, progress: Progress) -> tuple[list[Refused], list[Chunk]]:
+    """Return what is wrong with the snapshot's own files, and its chunks as far as is known."""
+    place = folder.place_of(name)
+    found = record.read(place)
+    changes: list[Refused] = [*checksums.changes(place, found.parts, f"Checking {name}", progress)]
+    try:
+        return changes, chunks_of(place, found)
+    except Refused as error:
+        return [*changes, error], []
+
+
 def verify(
     folder: Folder, snapshots: Sequence[str], images: Sequence[str], progress: Progress
 ) -> list[Problem]:
@@ -59,17 +72,17 @@ def verify(
             if name in images:
                 chunks = _pinned(folder, name)
             else:
-                place = folder.place_of(name)
-                found = record.read(place)
-                changes = checksums.changes(place, found.parts, f"Checking {name}", progress)
+                changes, chunks = folder.read_whole(name, partial(_examine, folder, name, progress))
                 problems += [Problem(name, str(change)) for change in changes]
-                chunks = chunks_of(place, found)
             for chunk in chunks:
                 users.setdefault(chunk, []).append(name)
             if chunks:
                 formats.check_key(folder.key)
-        except Refused as error:
-            problems.append(Problem(name, str(error)))
+        except Error as error:
+            if isinstance(error, Busy):
+                raise
+            if error.code != "not_found":  # or else it has been removed meanwhile
+                problems.append(Problem(name, str(error)))
     complaints = in_parallel(
         lambda chunk: _complaint(lambda: formats.check_chunk(folder.chunks, chunk)),
         [*users],

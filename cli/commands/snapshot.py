@@ -105,6 +105,8 @@ def _save(args: Namespace) -> None:
             "Without the shim, its GPU memory went into CRIU's files, which are slow to start "
             "from. Use `ckptscope run --direct` or `ckptscope boost` first."
         )
+    for remark in saved.notes:
+        note(remark)
     if args.json:
         return print_json(saved._asdict())
     print(f"Saved {saved.name}: {text.size(saved.stored_bytes)} on disk")
@@ -123,6 +125,11 @@ def _start(args: Namespace) -> None:
             device_map=args.device_map,
             wait=args.wait,
         )
+    if replica.copies:
+        note(
+            f"{text.printable(', '.join(replica.copies))}: in use, or changed since the save. The "
+            "replica has its own copy of each, and what it writes there ends with it."
+        )
     if args.json:
         return print_json(replica._asdict())
     ports = "".join(f", port {port}" for port in replica.ports.values())
@@ -137,13 +144,14 @@ def _when(seconds: int) -> str:
 
 def _row(snapshot: Snapshot) -> list[str]:
     if snapshot.error:
-        return [snapshot.name, "", "", "cannot be read; `verify` says why", "", ""]
+        return [snapshot.name, "", "", "cannot be read; `verify` says why", "", "", ""]
     command = " ".join(snapshot.command)
     return [
         snapshot.name,
         _when(snapshot.created),
         ",".join(map(str, snapshot.ports)),
         command if len(command) <= _LONGEST_COMMAND else f"{command[: _LONGEST_COMMAND - 3]}...",
+        "no" if snapshot.mismatch else "yes",
         text.size(snapshot.gpu_bytes),
         text.size(snapshot.stored_bytes),
     ]
@@ -160,8 +168,11 @@ def _list(args: Namespace) -> None:
         return print_json(
             {"snapshots": [s._asdict() for s in snapshots], "pins": [p._asdict() for p in pins]}
         )
-    header = ["Snapshot", "Saved", "Ports", "Command", "On the GPU", "Stored"]
-    print_table(header, map(_row, snapshots), left=4)
+    header = ["Snapshot", "Saved", "Ports", "Command", "Starts here", "On the GPU", "Stored"]
+    print_table(header, map(_row, snapshots), left=5)
+    for each in snapshots:
+        if each.mismatch:
+            note(f"{each.name}: {each.mismatch}")
     if pins:
         print()
         rows = (

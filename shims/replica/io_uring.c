@@ -4,15 +4,11 @@
  *
  * libuv is often linked statically and stripped, as in uvloop and PyTorch. It is known by what it
  * asks for, together with one of its messages in the module that asks. */
-#include <dlfcn.h>
-#include <errno.h>
 #include <link.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/old_glibc.h"
-#include "base/sys.h"
+#include "replica/next.h"
 
 #define IO_URING_SETUP "425" /* on both architectures */
 #define FOR_ASSEMBLY __attribute__((used, visibility("hidden")))
@@ -74,20 +70,15 @@ static bool user_wants_it(void) {
 
 /* Stands for libc's until our constructor has run. */
 static long plain_syscall(long number, long a, long b, long c, long d, long e, long f) {
-    long result = raw_syscall(number, a, b, c, d, e, f);
-    if (!failed(result)) return result;
-    errno = (int)-result;
-    return -1;
+    return as_libc(raw_syscall(number, a, b, c, d, e, f));
 }
 
 typedef long (*syscall_function)(long, long, long, long, long, long, long);
 FOR_ASSEMBLY syscall_function next_syscall = plain_syscall;
 
 __attribute__((constructor)) static void find_next_syscall(void) {
-    int saved = errno;
-    syscall_function next = (syscall_function)dlsym(RTLD_NEXT, "syscall");
+    syscall_function next = next_function(&(struct next){.name = "syscall"});
     if (next) __atomic_store_n(&next_syscall, next, __ATOMIC_RELAXED);
-    errno = saved;
 }
 
 FOR_ASSEMBLY long on_io_uring_setup(long number, long entries, long parameters) {

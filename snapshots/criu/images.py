@@ -121,6 +121,20 @@ def provide_files(folder: Path, paths: Collection[str]) -> None:
     _drop_remaps(folder, {each.number(f.REG_ID) for each in regulars if _path(each) in paths})
 
 
+def rename_files(folder: Path, names: Mapping[str, str]) -> None:
+    """Have CRIU open files that have lost their first name by the one that they have now."""
+    provide_files(folder, names)
+    files = Image(folder / f.FILES)
+
+    def renamed(file: Message) -> Message:
+        regular = file.inner(f.AS_REGULAR)
+        if not (name := names.get(_path(regular))):
+            return file
+        return file.changed({f.AS_REGULAR: regular.changed({f.REG_NAME: os.fsencode(name)})})
+
+    files.write(map(renamed, files.messages))
+
+
 def loosen_logs(folder: Path) -> list[str]:
     """Let the files that are only appended to have any size. Return their paths."""
     files, logs = Image(folder / f.FILES), set()
@@ -170,36 +184,53 @@ def listeners(files: Image) -> Iterator[Listener]:
         )
 
 
-def socket_names(files: Image) -> set[str]:
-    """Return the names of its Unix sockets, but for libcuda's, as /proc/net/unix spells them."""
-    named = (each for each in _of_type(files, f.UNIX, f.AS_UNIX) if not each.number(f.UNIX_DELETED))
-    raw = (each.data(f.UNIX_NAME) for each in named)
-    names = (name.decode(errors="replace") for name in raw if not _DRIVERS_SOCKET.search(name))
-    return {n.replace("\0", "@") if n[0] == "\0" else n.rstrip("\0") for n in names if n}
+def _socket_name(unix: Message) -> bytes:
+    """A path ends at a NUL. An abstract name begins with one, and may have more."""
+    name = b"" if unix.number(f.UNIX_DELETED) else unix.data(f.UNIX_NAME)
+    return name if name.startswith(b"\0") else name.partition(b"\0")[0]
 
 
-def for_replica(
-    files: Image,
-    ports: Mapping[int, int],
-    ends: Mapping[int, tuple[int, int]],
-    paths: Mapping[str, str],
-    pid_namespace: int,
-) -> Iterator[Message]:
-    """Yield the files with new ports and paths for old, and libcuda's socket with its new name.
+class NamedSocket(NamedTuple):
+    kind: int
+    path: str  # absolute, or empty if its name is abstract
 
-    `ends` has the two ports of each connected socket, its own first, by the file's id.
-    """
+
+def socket_names(files: Image) -> dict[bytes, NamedSocket]:
+    """Return its Unix sockets, but for libcuda's, by the names that they were bound to."""
+    found = {}
+    for unix in _of_type(files, f.UNIX, f.AS_UNIX):
+        if (name := _socket_name(unix)) and not _DRIVERS_SOCKET.search(name):
+            path = os.path.join(b"/", unix.data(f.UNIX_FOLDER), name) if name[0] else b""
+            if name not in found or unix.data(f.UNIX_FOLDER):
+                found[name] = NamedSocket(unix.number(f.UNIX_TYPE), os.fsdecode(path))
+    return found
+
+
+class Changes(NamedTuple):
+    """What a replica has in place of what its snapshot has."""
+
+    ports: Mapping[int, int]
+    ends: Mapping[int, tuple[int, int]]  # a connected socket's port and its peer's, by file id
+    names: Mapping[bytes, bytes]  # of Unix sockets
+    paths: Mapping[str, str]
+
+
+def for_replica(files: Image, changes: Changes, pid_namespace: int) -> Iterator[Message]:
+    """Yield the files with those changes, and libcuda's socket with its new name."""
     for file in files.messages:
         inet, unix, regular = map(file.inner, (f.AS_INET, f.AS_UNIX, f.AS_REGULAR))
         name, is_drivers = _DRIVERS_SOCKET.subn(b"%d" % pid_namespace, unix.data(f.UNIX_NAME))
-        if _is_bound(inet) and (port := ports.get(inet.number(f.INET_PORT))):
+        if _is_bound(inet) and (port := changes.ports.get(inet.number(f.INET_PORT))):
             yield file.changed({f.AS_INET: inet.changed({f.INET_PORT: port})})
-        elif pair := ends.get(file.number(f.ID)):
+        elif pair := changes.ends.get(file.number(f.ID)):
             moved = inet.changed({f.INET_PORT: pair[0], f.INET_PEER_PORT: pair[1]})
             yield file.changed({f.AS_INET: moved})
         elif is_drivers:
             yield file.changed({f.AS_UNIX: unix.changed({f.UNIX_NAME: name})})
-        elif path := paths.get(_path(regular)):
+        elif new_name := changes.names.get(_socket_name(unix)):
+            moved = unix.changed({f.UNIX_NAME: new_name + b"\0", f.UNIX_FOLDER: None})
+            yield file.changed({f.AS_UNIX: moved})
+        elif path := changes.paths.get(_path(regular)):
             moved = regular.changed({f.REG_NAME: os.fsencode(path), f.REG_MODE: None})
             yield file.changed({f.AS_REGULAR: moved})
         else:

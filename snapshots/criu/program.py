@@ -15,7 +15,7 @@ from typing import Any
 from ckptscope.checkpoint.host import procfs
 from ckptscope.interrupts import Deferred
 from ckptscope.snapshots.criu import connections
-from ckptscope.snapshots.errors import CriuFailed
+from ckptscope.snapshots.errors import CriuFailed, NoNamespace
 from ckptscope.text import printable
 
 VARIABLE = "CKPTSCOPE_CRIU"
@@ -94,6 +94,7 @@ def dump(
     outside_sockets: Iterable[int],
     copies: Mapping[str, Path],
     keep_tcp: bool,
+    in_its_mounts: bool,
     **options: Any,
 ) -> None:
     """Dump the tree and leave it running. `copies` are made of files while it is frozen."""
@@ -102,6 +103,7 @@ def dump(
     command += [*_DUMP_OPTIONS, "--ghost-limit", _LARGEST_DELETED_FILE, "--tree", str(pid)]
     command += _KEEP_TCP if keep_tcp else _CLOSE_TCP
     command += [f"--external=unix[{inode}]" for inode in outside_sockets]
+    command[:0] = ["nsenter", f"--mount=/proc/{pid}/ns/mnt"] * in_its_mounts
     # A CRIU that is stopped halfway can take the tree with it, so nothing may cut it short.
     with Deferred(), open(work / "printed", "wb") as printed:
         options |= {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": printed}
@@ -118,12 +120,20 @@ class Restore:
     """A CRIU that restores a tree, and then stays as its parent until all of it has ended.
 
     It is not our child. With `new_pids`, it is the first process of a new pid namespace.
+    In a trial it gives up at the last moment at which it still can, so the tree never runs.
     """
 
     def __init__(
-        self, criu: str, images: Path, work: Path, provided: Mapping[str, int], new_pids: bool
+        self,
+        criu: str,
+        images: Path,
+        work: Path,
+        provided: Mapping[str, int],
+        new_pids: bool,
+        is_trial: bool,
     ) -> None:
-        command = _command(criu, "restore", images, work, "post-resume", f"echo {_READY}")
+        action, then = ("post-restore", "exit 1") if is_trial else ("post-resume", "")
+        command = _command(criu, "restore", images, work, action, f"echo {_READY}; {then}")
         command += _KEEP_TCP if any(images.glob(f"{connections.STREAM}*")) else _CLOSE_TCP
         command += [f"--inherit-fd=fd[{fd}]:{path[1:]}" for path, fd in provided.items()]
         # It waits for a line, so that nothing runs before the caller knows what to clean up.
@@ -143,7 +153,7 @@ class Restore:
         numbers = re.fullmatch(rb"(\d+)\npid:\[(\d+)\]\n", said)
         if not numbers or not (found := procfs.stat(int(numbers[1]))):
             with self._shell:
-                raise _failure("start", said.partition(b"\n")[2] or said)
+                raise NoNamespace(str(_failure("start", said.partition(b"\n")[2] or said)))
         self.pid, self.pid_namespace = map(int, numbers.groups())
         self.started = found.started
 

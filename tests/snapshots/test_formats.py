@@ -41,9 +41,9 @@ def frozen(tmp_path):
 
 def test_version_1_is_read_as_it_was_written(frozen):
     (snapshot,), (pin,) = Store(frozen).snapshots(), Store(frozen).pins()
-    assert snapshot._replace(stored_bytes=0, chunk_bytes=0) == (
+    assert snapshot._replace(stored_bytes=0, chunk_bytes=0, mismatch=None) == (
         *("tiny", 1_800_000_000, ("server", "8001"), (8001,), "580.142"),
-        *(("GPU-00112233-4455-6677-8899-aabbccddeeff",), 10 << 20, 0, 0, True, None),
+        *(("GPU-00112233-4455-6677-8899-aabbccddeeff",), 10 << 20, 0, 0, True, None, (), None),
     )
     assert snapshot.chunk_bytes == sum(path.stat().st_size for path in files_in(frozen / "chunks"))
     assert (pin.state, pin.host, pin.pid) == ("elsewhere", "node-1", 4121)

@@ -240,7 +240,8 @@ def test_another_machine_is_refused_or_mapped_to(world, snapshot, saved):
 @needs_criu
 def test_a_file_that_changes_as_soon_as_it_goes_on_is_refused(world, snapshot, disk):
     target = Program(world)
-    target(f"allocate(2) and (state := open({str(disk / 'state')!r}, 'wb', buffering=0)) and 0")
+    (disk / "state").touch()
+    target(f"allocate(2) and (state := open({str(disk / 'state')!r}, 'rb')) and 0")
 
     def progress(step, *_):
         if step == "Resuming":

@@ -4,13 +4,16 @@ A kind sets itself up and returns the function that answers requests, which gets
 """
 
 import ctypes
+import fcntl
 import http.server
+import mmap
 import os
 import random
 import socket
 import sys
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 kind, port, *arguments = sys.argv[1:]
 
@@ -58,13 +61,13 @@ def worker_over_tcp():
     return answer
 
 
-def full_queues():
+def full_queues(outside_port):
     """Both directions of a connection hold all that they can, and one more leads outside."""
     use_gpu()
     with listen_everywhere() as listener:
         ends = [socket.create_connection(("127.0.0.1", listener.getsockname()[1]))]
         ends.append(listener.accept()[0])
-    outside, sent = socket.create_connection(("127.0.0.1", int(arguments[0]))), []
+    outside, sent = socket.create_connection(("127.0.0.1", int(outside_port))), []
     for end in ends:
         data = bytearray()
         with suppress(BlockingIOError):
@@ -85,6 +88,94 @@ def full_queues():
         return f"{all(whole)}, outside: {heard}"
 
     return answer
+
+
+def dialling(where):
+    """A worker dials the front end anew for each answer, as ZeroMQ does after a lost connection."""
+    if where == "port":
+        listener = listen_everywhere()
+        family, address = socket.AF_INET, ("127.0.0.1", listener.getsockname()[1])
+    else:
+        family, address = socket.AF_UNIX, where.replace("@", "\0")
+        listener = socket.create_server(address, family=family)
+    listener.settimeout(5)
+    ours, theirs = socket.socketpair()
+    if not os.fork():
+        use_gpu()
+        while True:
+            theirs.sendall(b"ready")
+            theirs.recv(1)
+            with socket.socket(family) as line:
+                line.connect(address)
+                line.sendall(who().encode())
+    ours.recv(5)
+
+    def answer(path):
+        if path == "/unlink":
+            with suppress(OSError):
+                os.unlink(address)
+        elif path != "/":  # somebody outside
+            with socket.create_connection(("127.0.0.1", int(path[1:]))) as line:
+                return line.sendall(b"hello")
+        ours.sendall(b"?")
+        with listener.accept()[0] as line:
+            ours.recv(5)
+            return f"{who()} heard {line.recv(99).decode()}"
+
+    return answer
+
+
+def who():
+    mark = Path("/dev/shm/ckptscope-replica")
+    return mark.read_text().strip() if mark.exists() else "original"
+
+
+def counting(how, path):
+    """Counts its requests in a file that it holds in that way, and reads the count back by name."""
+    use_gpu()
+    Path(path).write_bytes(b"0")
+    file = open(path, "r+b", buffering=0)  # noqa: SIM115
+    if how == "locked":
+        fcntl.flock(file, fcntl.LOCK_EX)
+    if how == "mapped":
+        file, held = mmap.mmap(file.fileno(), 1), file
+        held.close()
+
+    def answer(_):
+        count = int(Path(path).read_bytes()) + 1
+        file.seek(0)
+        file.write(b"%d" % count)
+        return Path(path).read_text()
+
+    return answer
+
+
+def semaphore(name):
+    use_gpu()
+    libc = ctypes.CDLL(None)
+    libc.sem_open.restype = ctypes.c_void_p
+    first = ctypes.c_void_p(libc.sem_open(name.encode(), os.O_CREAT, 0o600, 0))
+
+    def answer(_):
+        libc.sem_post(first)
+        return Path(f"/dev/shm/sem.{name}").read_bytes()[0]
+
+    return answer
+
+
+def locking_a_folder(path):
+    fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_EX)
+    check = use_gpu()
+    return lambda _: check()
+
+
+def under_a_lost_name(path):
+    """CRIU can dump this, and cannot restore it."""
+    os.open(path, os.O_RDONLY | os.O_CREAT)
+    os.link(path, f"{path}.other")
+    os.unlink(path)
+    check = use_gpu()
+    return lambda _: check()
 
 
 def on_uvloop():
@@ -111,5 +202,5 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-answer = globals()[kind]()
+answer = globals()[kind](*arguments)
 http.server.HTTPServer(("127.0.0.1", int(port)), Handler).serve_forever()

@@ -1,0 +1,90 @@
+"""A snapshot is tried before it is kept, and nothing that happens beside it spoils it."""
+
+import shutil
+
+import pytest
+
+from ckptscope import Busy, Refused, Store
+from ckptscope.snapshots import record, saving, scratch
+from support.snapshots import Server, Tied, chunk_names, get, needs_criu
+from support.standin import CKPTSCOPE, wait_for
+
+pytestmark = needs_criu
+
+
+@pytest.mark.parametrize("flags", [["--stop"], []], ids=["stop", "go on"])
+def test_what_cannot_start_is_not_kept_and_its_program_goes_on(world, snapshot, disk, flags):
+    server = Tied(world, "under_a_lost_name", disk / "first")
+    failure = snapshot("save", "a", "-p", server.pid, *flags, status=1)
+    assert failure["code"] == "criu" and "would not start" in failure["error"]
+    assert get(server.port) == "intact"
+    assert snapshot("list") == {"snapshots": [], "pins": []} and not chunk_names(snapshot.path)
+
+
+def test_a_trial_that_would_not_fit_in_memory_is_not_made(world, snapshot, monkeypatch):
+    server, store = Server(world, "--direct"), Store(snapshot.path)
+    rooms = type("Rooms", (), {"rooms": lambda _: {"host": 1 << 20}})
+    monkeypatch.setattr(saving, "hostroom", rooms)
+    with pytest.raises(Refused, match="no room in RAM"):
+        store.save("a", server.pid, stop=True)
+    assert "not tried out" in store.save("a", server.pid).notes[0]
+    assert get(server.port) == server.answer
+
+
+def test_a_snapshot_that_goes_while_it_is_read_is_not_called_damaged(world, snapshot, disk):
+    server = Server(world, "--direct")
+    snapshot("save", "a", "-p", server.pid)
+    place = snapshot.path / "snapshots" / "a"
+    shutil.copytree(place, disk / "kept")
+
+    def racing(at, replaces):
+        shutil.copytree(disk / "kept", place, dirs_exist_ok=True)
+        left = [at]
+
+        def progress(step, *_):
+            if step in left and left.pop():
+                shutil.rmtree(place)
+                if replaces:
+                    shutil.copytree(disk / "kept", place)
+
+        return Store(snapshot.path, progress=progress)
+
+    for step in ("Checking the snapshot", "Restoring the processes"):
+        with pytest.raises(Busy, match="replaced or removed"):
+            racing(step, False).start("a", ports={server.port: 0}, log=snapshot.log)
+    for replaces in (False, True):
+        assert racing("Checking a", replaces).verify() == []
+
+
+def test_a_killed_start_leaves_no_temporary_folder(world, snapshot, disk, monkeypatch):
+    server = Server(world, "--direct")
+    snapshot("save", "a", "-p", server.pid, "--stop")
+    (temporary := disk / "tmp").mkdir()
+    world.env["TMPDIR"] = str(temporary)
+    world.faults("hold-restore")
+    words = ["snapshot", "start", "a", "--store", snapshot.path, "--log", snapshot.log]
+    starting = world.popen([*CKPTSCOPE, *words])
+    world.holding()
+    assert any(temporary.iterdir())
+    starting.kill()
+    world.faults()
+    wait_for(lambda: not any(temporary.iterdir()))
+
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    with scratch.folder() as in_use:
+        (temporary / "ckptscope-work-of-a-machine-that-lost-power").mkdir()
+        snapshot("rm")
+        assert [*temporary.iterdir()] == [in_use]
+
+
+def test_list_says_which_snapshots_can_start_here(world, snapshot):
+    snapshot("save", "a", "-p", Server(world, "--direct").pid)
+    place = snapshot.path / "snapshots"
+    found = record.read(shutil.copytree(place / "a", place / "b"))
+    other_gpu = found.machine._replace(gpus=[found.machine.gpus[0]._replace(name="H900")])
+    (place / "b" / "record").write_bytes(record.encode(found._replace(machine=other_gpu)))
+    a, b = snapshot("list")["snapshots"]
+    assert a["mismatch"] is None and "H900" in b["mismatch"]
+    world.set("version", "595.71.05")
+    shown = world.ckptscope("snapshot", "list", "--store", snapshot.path)
+    assert shown.stdout.count(" no ") == 2 and "this machine has 595.71.05" in shown.stderr
