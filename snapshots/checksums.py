@@ -24,6 +24,20 @@ def _crc(path: Path, start: int) -> int:
     return crc
 
 
+def stamp(info: os.stat_result) -> str:
+    return f"{info.st_ino}:{info.st_ctime_ns}"
+
+
+def is_untouched(file: File) -> bool:
+    """Return whether the file, which has an absolute path, need not be read to know its content."""
+    try:
+        now = os.stat(file.path)
+    except OSError:
+        return False
+    looks_same = (now.st_size, now.st_mtime_ns) == (file.size, file.modified_ns)
+    return looks_same and file.stamp in ("", stamp(now))
+
+
 def describe(folder: Path, paths: Sequence[str], step: str, progress: Progress) -> list[File]:
     """Read the files, whose paths are absolute or start from `folder`."""
     found = {path: (folder / path).stat() for path in paths}
@@ -38,19 +52,16 @@ def describe(folder: Path, paths: Sequence[str], step: str, progress: Progress) 
         )
     )
     return [
-        File(path, size, info.st_mtime_ns, [next(crcs) for _ in range(0, size, PIECE)])
+        File(path, size, info.st_mtime_ns, [next(crcs) for _ in range(0, size, PIECE)], stamp(info))
         for path, info in found.items()
         for size in [info.st_size]
     ]
 
 
 def changes(
-    folder: Path, files: Sequence[File], step: str, progress: Progress, trust_times: bool = False
+    folder: Path, files: Sequence[File], step: str, progress: Progress
 ) -> Iterator[Damaged]:
-    """Yield an error for each file that is not as it was described.
-
-    With `trust_times`, one that has the same size and time of change is not read.
-    """
+    """Yield an error for each file that is not as it was described."""
     doubtful = []
     for file in files:
         path = folder / file.path
@@ -58,7 +69,7 @@ def changes(
             yield formats.damage(path, "is missing")
         elif (now := path.stat()).st_size != file.size:
             yield formats.damage(path, f"has {now.st_size} bytes, and had {file.size}")
-        elif not trust_times or now.st_mtime_ns != file.modified_ns:
+        else:
             doubtful.append(file)
     read = {f.path: f.crcs for f in describe(folder, [f.path for f in doubtful], step, progress)}
     for file in doubtful:

@@ -41,5 +41,6 @@ def stand_ins(place: Path, found: Record) -> dict[str, str]:
         need.path: _unpack(place / part)
         for need in found.needs
         if (part := parts.get((need.size, *need.crcs)))
-        and any(checksums.changes(Path("/"), [need], "", ignore, trust_times=True))
+        and not checksums.is_untouched(need)
+        and any(checksums.changes(Path("/"), [need], "", ignore))
     }

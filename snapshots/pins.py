@@ -1,8 +1,8 @@
 """The manifests in `images/`, each of which keeps a suspended or dumped process's chunks."""
 
 import os
-import time
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import procfs
 from ckptscope.snapshots import formats
 from ckptscope.snapshots.folder import Folder
-from ckptscope.snapshots.tree import own_pid
+from ckptscope.snapshots.tree import clock_ahead_ns, own_pid
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
+_OWNER = re.compile(r"(\S*) (\d+) (\d+) (\d+)")
 
 
 class Pin(NamedTuple):
@@ -26,26 +27,52 @@ class Pin(NamedTuple):
     stored_bytes: int = 0
 
 
-def _clock_offset(pid: int | str) -> float:
-    """Return the ticks that its time namespace adds to times since boot. CRIU makes one."""
-    for line in procfs.lines(f"/proc/{pid}/timens_offsets"):
-        clock, seconds, nanoseconds = line.split()
-        if clock in ("boottime", str(time.CLOCK_BOOTTIME)):
-            return (int(seconds) + int(nanoseconds) / 1e9) * os.sysconf("SC_CLK_TCK")
-    return 0
+def _started(pid: int) -> float | None:
+    """Return when the process started, in ticks of its own clock, if it lives."""
+    if not (found := procfs.stat(pid)) or found.state in "ZX":
+        return None
+    return found.started + clock_ahead_ns(pid, "boottime") / 1e9 * os.sysconf("SC_CLK_TCK")
+
+
+def _is_writer(manifest: formats.Manifest, pid: int, started: float | None) -> bool:
+    return pid == manifest.pid and started is not None and abs(started - manifest.started) < 2
 
 
 def _is_owner(pid: int, manifest: formats.Manifest) -> bool:
-    found = procfs.stat(pid)
-    if not found or found.state in "ZX" or own_pid(pid) != manifest.pid:
-        return False
-    return abs(found.started + _clock_offset(pid) - _clock_offset("self") - manifest.started) < 2
+    return (started := _started(pid)) is not None and _is_writer(manifest, own_pid(pid), started)
+
+
+def _boot() -> str:
+    return procfs.read("/proc/sys/kernel/random/boot_id").strip()
+
+
+def owner(pid: int) -> str | None:
+    """Return a text by which `owned_by` finds the process's pins, also once it has ended."""
+    with suppress(OSError):
+        if (started := _started(pid)) is not None:
+            namespace = os.stat(f"/proc/{pid}/ns/pid").st_ino
+            return f"{_boot()} {namespace} {own_pid(pid)} {round(started)}"
+    return None
+
+
+def owned_by(folder: Folder, owners: Iterable[str]) -> Iterator[str]:
+    """Yield the names of the pins that those processes wrote. Other texts are passed over."""
+    known = [found.groups() for each in owners if (found := _OWNER.fullmatch(each))]
+    for name in folder.image_names() if known else ():
+        with suppress(Refused):
+            manifest = formats.read_manifest(folder.images / name)
+            if any(
+                (boot, int(namespace)) == (manifest.boot, manifest.pid_namespace)
+                and _is_writer(manifest, int(pid), int(started))
+                for boot, namespace, pid, started in known
+            ):
+                yield name
 
 
 def _state(manifest: formats.Manifest) -> str:
     if manifest.dumped:
         return "dumped"
-    if manifest.boot != procfs.read("/proc/sys/kernel/random/boot_id").strip():
+    if manifest.boot != _boot():
         return "elsewhere"
     ours = procfs.pid_namespace()
     is_beside_us = manifest.pid_namespace == ours

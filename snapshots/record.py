@@ -30,6 +30,7 @@ class File(NamedTuple):
     size: int
     modified_ns: int
     crcs: list[int]  # one for each `checksums.PIECE` bytes
+    stamp: str = ""  # its inode and the time of its last change, which no program can set
 
 
 class Member(NamedTuple):

@@ -21,6 +21,7 @@ from ckptscope.errors import Error
 from ckptscope.snapshots import (
     checksums,
     dumping,
+    inputs,
     machine,
     old_shims,
     own_files,
@@ -44,6 +45,7 @@ class Wishes(NamedTuple):
     stop: bool
     replace: bool
     timeout_ms: int
+    watch: inputs.Watch | None
 
 
 def _can_store(pid: int) -> bool:
@@ -151,6 +153,7 @@ def _prove(criu: str, draft: Path, found: Record, stop: bool, progress: Progress
 def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progress) -> None:
     criu = program.find()
     tree.check([root, *procfs.descendants(root)])
+    taken_in = wishes.watch.finish(progress) if wishes.watch else None
     pids = service.members([root], tree=True)
     clients = [Client(pid) for pid in pids]
     with ExitStack() as stack:
@@ -171,6 +174,8 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
             raise Refused(f"A process below {root} began to use CUDA meanwhile. Try again.")
         needed = _needed_files(draft, dump.held)
         old_shims.carry(needed, draft)
+        if taken_in:
+            (draft / inputs.PART).write_bytes(taken_in)
         if not wishes.stop:
             with watching("Resuming", lambda: tree.bytes_moved(pids, "rchar"), progress):
                 transition.undo()

@@ -13,6 +13,7 @@ from ckptscope.checkpoint.host import folders, nvml
 from ckptscope.checkpoint.job import Job
 from ckptscope.errors import Error, UsageError
 from ckptscope.snapshots import (
+    checked,
     checksums,
     formats,
     machine,
@@ -73,9 +74,7 @@ def _check_stored(
 
 
 def _check_needs(needs: Sequence[record.File], progress: Progress) -> None:
-    step = "Checking the program's files"
-    changes = [*checksums.changes(Path("/"), needs, step, progress, trust_times=True)]
-    if changes:
+    if changes := checked.changes(needs, "Checking the program's files", progress):
         more = f" So have {len(changes) - 1} more of its files." if changes[1:] else ""
         raise Mismatch(
             f"The program's file {changes[0]}{more} Put back what it had, or save it anew."

@@ -12,6 +12,7 @@ from ckptscope.errors import Error
 from ckptscope.snapshots import machine, pins, record, scratch, upkeep
 from ckptscope.snapshots.folder import Folder
 from ckptscope.snapshots.formats import Chunk
+from ckptscope.snapshots.inputs import Watch
 from ckptscope.snapshots.pins import Pin
 from ckptscope.snapshots.progress import Progress, ignore
 from ckptscope.snapshots.starting import Replica, Wishes, start
@@ -63,14 +64,16 @@ class Store:
         stop: bool = False,
         replace: bool = False,
         timeout_ms: int = 10_000,
+        watch: Watch | None = None,
     ) -> Snapshot:
         """Save the process and all below it. They are then left as they were, or killed by `stop`.
 
         This needs root and CRIU 4. `timeout_ms` is how long the processes may take to lock.
+        `watch` is for `serve`, which has the snapshot record what its program read.
         """
         from ckptscope.snapshots import saving
 
-        wishes = saving.Wishes(stop, replace, timeout_ms)
+        wishes = saving.Wishes(stop, replace, timeout_ms, watch)
         saving.save(self._folder, name, pid, wishes, self._progress)
         return self._describe(name)
 
@@ -91,11 +94,11 @@ class Store:
         self._folder.check_exists()
         return start(self._folder, name, Wishes(ports or {}, log, device_map, wait), self._progress)
 
-    def snapshots(self) -> list[Snapshot]:
-        """Describe the snapshots, in the order of their names."""
+    def snapshots(self, *names: str) -> list[Snapshot]:
+        """Describe those of these snapshots that exist, by default all in the order of names."""
         self._folder.check_exists()
         with nvml.kept_open():
-            found = [*map(self._describe, self._folder.snapshot_names())]
+            found = [*map(self._describe, names or self._folder.snapshot_names())]
         return [
             each for each in found if not each.error or self._folder.place_of(each.name).exists()
         ]

@@ -1,6 +1,7 @@
 """What /proc says about a process tree that is being saved or started."""
 
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -40,6 +41,20 @@ def check(pids: Sequence[int]) -> None:
 def own_pid(pid: int) -> int:
     """Return the pid that the process has in its own namespace."""
     return int(procfs.status(pid).get("NSpid", str(pid)).split()[-1])
+
+
+def clock_ahead_ns(pid: int, clock: str) -> int:
+    """Return how far its `monotonic` or `boottime` clock is ahead of ours.
+
+    A replica's clocks go on from where they stood at the save, in a time namespace.
+    """
+
+    def offset(of: int | str) -> int:
+        number = str(getattr(time, f"CLOCK_{clock.upper()}"))
+        rows = (line.split() for line in procfs.lines(f"/proc/{of}/timens_offsets"))
+        return sum(int(s) * 10**9 + int(ns) for name, s, ns in rows if name in (clock, number))
+
+    return offset(pid) - offset("self")
 
 
 def outside_sockets(root: int) -> list[int]:

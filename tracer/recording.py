@@ -18,6 +18,7 @@ from ckptscope.checkpoint.host import procfs, target_files
 from ckptscope.errors import Error
 from ckptscope.files import CAPTURE, check_output, is_stream
 from ckptscope.nvheaders import tables
+from ckptscope.snapshots.tree import clock_ahead_ns
 from ckptscope.tracer import host, segments, sizes
 from ckptscope.tracer.capture.meta import Meta
 
@@ -139,6 +140,9 @@ def _start(pid: int, recording: Recording, output: Path, handles: ExitStack) -> 
         ours, theirs = target_files.new_folder(pid, recording.files, handles)
         recording.folders.append(ours)
     _claim(ours, handles)
+    if ahead_ns := clock_ahead_ns(pid, "monotonic"):
+        with open(ours / segments.CLOCK_FILE, "x") as clock:
+            clock.write(str(ahead_ns))
     started = shim_status(pid, {"CKPTSCOPE_RECORD": theirs})
     if started.record_errno or started.record_folder != theirs:
         raise Error(

@@ -24,11 +24,13 @@ MAGIC = b"CKPTSEGM"
 VERSION = 1
 HEADER = struct.Struct("<8sIIQQQ")  # magic, version, pid, tail, reserved, dropped
 META_FILE = "meta.json"
+CLOCK_FILE = "clock"  # by how many nanoseconds the recorded clock is ahead of ours, if at all
 TAG_BUILD_ID = 100
 
 _SIZE_AND_KIND = struct.Struct("<IH")
 _STACK_FIRST = Tag.STACK.to_bytes(4, "little")
 _MAX_RECORD = 20 << 20
+_TIMES = ("start_ns", "end_ns")
 Offsets = npt.NDArray[np.int64]
 
 
@@ -38,6 +40,13 @@ class Description(IntEnum):
     PATH = 100
     COMMAND = 101
     MODULE = 102
+
+
+def _clock_ahead_ns(folder: Path) -> int:
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with suppress(OSError, ValueError), open(os.open(folder / CLOCK_FILE, flags), "rb") as file:
+        return max(-(1 << 62), min(int(file.read(24) or b""), 1 << 62))
+    return 0
 
 
 class Segment:
@@ -59,6 +68,7 @@ class Segment:
         self.paths: dict[int, str] = {}
         self._position = HEADER.size
         self._half_written = 0
+        self._ahead_ns = _clock_ahead_ns(path.parent)
 
     def close(self) -> None:
         self._file.close()
@@ -103,12 +113,15 @@ class Segment:
     def rows(self, offsets: Offsets) -> Rows:
         rows = self._view(ROW)[offsets]
         rows["size"] -= ROW.itemsize
+        for name in _TIMES if self._ahead_ns else ():
+            rows[name] = np.maximum(rows[name].astype(np.int64) - self._ahead_ns, 0)
         return rows
 
     def column(self, name: str, offsets: Offsets) -> npt.NDArray[np.int64]:
         assert ROW.fields is not None
         dtype, shift = ROW.fields[name][:2]
-        return self._view(dtype, shift)[offsets].astype(np.int64) if len(offsets) else offsets
+        values = self._view(dtype, shift)[offsets].astype(np.int64) if len(offsets) else offsets
+        return values - self._ahead_ns if name in _TIMES else values
 
     def parts(self, offset: int) -> bytes:
         size, _ = _SIZE_AND_KIND.unpack_from(self._map, offset)

@@ -94,26 +94,29 @@ FOR_ASSEMBLY long on_io_uring_setup(long number, long entries, long parameters) 
 
 /* `syscall` itself only jumps. It leaves the stack and the arguments as they are, so that clone,
  * vfork and calls from signal handlers behave just as they do with libc's. */
-__asm__(".pushsection .text\n"
-        ".globl syscall\n"
-        ".type syscall, %function\n"
-        ".p2align 4\n"
-        "syscall:\n"
-        ".cfi_startproc\n"
+__asm__(
+    ".pushsection .text\n"
+    ".globl syscall\n"
+    ".type syscall, %function\n"
+    ".p2align 4\n"
+    "syscall:\n"
+    ".cfi_startproc\n"
 #if defined(__x86_64__)
-        "endbr64\n"
-        "cmpl $" IO_URING_SETUP ", %edi\n"
-        "je on_io_uring_setup\n"
-        "jmp *next_syscall(%rip)\n"
+    "endbr64\n"
+    "cmpl $" IO_URING_SETUP
+    ", %edi\n"
+    "je on_io_uring_setup\n"
+    "jmp *next_syscall(%rip)\n"
 #else
-        "hint 34\n" /* bti c */
-        "cmp w0, " IO_URING_SETUP "\n"
-        "b.ne 1f\n"
-        "b on_io_uring_setup\n"
-        "1: adrp x16, next_syscall\n"
-        "ldr x16, [x16, :lo12:next_syscall]\n"
-        "br x16\n"
+    "hint 34\n" /* bti c */
+    "cmp w0, " IO_URING_SETUP
+    "\n"
+    "b.ne 1f\n"
+    "b on_io_uring_setup\n"
+    "1: adrp x16, next_syscall\n"
+    "ldr x16, [x16, :lo12:next_syscall]\n"
+    "br x16\n"
 #endif
-        ".cfi_endproc\n"
-        ".size syscall, . - syscall\n"
-        ".popsection");
+    ".cfi_endproc\n"
+    ".size syscall, . - syscall\n"
+    ".popsection");

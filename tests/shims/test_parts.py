@@ -141,4 +141,5 @@ def test_the_shim_needs_only_glibc_2_17_and_interposes_little():
     assert set(re.findall(r"NEEDED.*\[(lib.*)\]", listing)) <= {"libc.so.6", "libdl.so.2"}
     exported = re.findall(r"FUNC +GLOBAL +DEFAULT +\d+ (\w+)", listing)
     interposed = {name for name in exported if not name.startswith(("ckptscope_", "_"))}
-    assert interposed == {"ioctl", "syscall", "connect"}
+    opens = {f"{name}{bits}" for name in ("open", "openat", "fopen") for bits in ("", "64")}
+    assert interposed == {"ioctl", "syscall", "connect", *opens}

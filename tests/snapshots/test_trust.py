@@ -1,12 +1,17 @@
 """A snapshot is tried before it is kept, and nothing that happens beside it spoils it."""
 
+import os
 import shutil
+import time
+from pathlib import Path
 
 import pytest
 
+import ckptscope
 from ckptscope import Busy, Refused, Store
 from ckptscope.snapshots import record, saving, scratch
-from support.snapshots import Server, Tied, chunk_names, get, needs_criu
+from ckptscope.tracer.capture.reader import CaptureFile
+from support.snapshots import Server, Tied, chunk_names, get, harmed, needs_criu
 from support.standin import CKPTSCOPE, wait_for
 
 pytestmark = needs_criu
@@ -88,3 +93,28 @@ def test_list_says_which_snapshots_can_start_here(world, snapshot):
     world.set("version", "595.71.05")
     shown = world.ckptscope("snapshot", "list", "--store", snapshot.path)
     assert shown.stdout.count(" no ") == 2 and "this machine has 595.71.05" in shown.stderr
+
+
+def test_a_mapped_file_with_its_old_size_and_time_is_still_read(world, snapshot, disk):
+    library = Path(shutil.copy(world.env["LD_PRELOAD"], disk))
+    server = Server(world, "--direct", env={"LD_PRELOAD": str(library)})
+    snapshot("save", "a", "-p", server.pid, "--stop")
+    server.popen.wait(30)
+    before = library.stat()
+    with harmed(library, "flipped"):
+        os.utime(library, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert f"{library} has changed" in snapshot.start("a", status=1)["error"]
+
+
+def test_a_replica_is_traced_on_our_clock(world, snapshot, disk):
+    server = Server(world, "--direct")
+    snapshot("save", "a", "-p", server.pid, "--stop")
+    server.popen.wait(30)
+    pid, began_ns = snapshot.start("a")["pid"], time.monotonic_ns()
+    with ckptscope.tracing(pid, disk / "replica.ckpt") as trace:
+        before_ns = time.monotonic_ns()
+        world.ckptscope("suspend", "-p", pid)
+        after_ns = time.monotonic_ns()
+    starts = [call.start_ns for call in CaptureFile(trace.path).records()]
+    assert began_ns < min(starts) and any(before_ns < start < after_ns for start in starts)
+    assert max(starts) < time.monotonic_ns()

@@ -178,6 +178,24 @@ def under_a_lost_name(path):
     return lambda _: check()
 
 
+def loading(weights):
+    """Reads and closes its weights, imports its code, and leaves a file of its own behind."""
+    sys.path.insert(0, os.getcwd())
+    sys.dont_write_bytecode = False
+    import engine
+
+    use_gpu()
+    Path("made.tmp").write_text(str(os.getpid()))
+    Path("made.tmp").rename("made").read_text()
+    text = Path(weights).read_text()
+    return lambda _: f"{text} {engine.VERSION} {os.environ.get('FLAVOUR')}"
+
+
+def broken_as_a_replica():
+    use_gpu()
+    return lambda _: "fine" if who() == "original" else os._exit(3)
+
+
 def on_uvloop():
     import asyncio
 
