@@ -1,7 +1,7 @@
-/* The way in. The shim interposes only `ioctl`, to notice libcuda: wrapping dlopen would change
- * whose RUNPATH applies. At libcuda's first ioctl its own import slots are pointed at the hooks
- * below. The hooks call libc through our imports, never through a saved slot: an unresolved slot
- * would make the loader overwrite our patch. */
+/* The way in. The shim interposes `ioctl` to notice libcuda: wrapping dlopen would change whose
+ * RUNPATH applies. At libcuda's first ioctl its own import slots are pointed at the hooks below.
+ * The hooks call libc through our imports, never through a saved slot: an unresolved slot would
+ * make the loader overwrite our patch. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
