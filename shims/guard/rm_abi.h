@@ -20,6 +20,7 @@ enum {
     NV0000_CTRL_CMD_GPU_GET_ATTACHED_IDS = 0x201,
     NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2 = 0x205,
     NV2080_CTRL_CMD_GPU_GET_GID_INFO = 0x2080014a,
+    NV2080_CTRL_CMD_GPU_GET_PIDS = 0x2080018d,
     NV2080_CTRL_CMD_GPU_GET_PID_INFO = 0x2080018e,
     NV2080_CTRL_CMD_FB_GET_INFO = 0x20801301,
     NV2080_CTRL_CMD_FB_GET_INFO_V2 = 0x20801303,
@@ -82,6 +83,11 @@ struct rm_fb_info {
 struct rm_fb_info_v2 {
     uint32_t count;
     struct rm_fb_item items[128];
+};
+
+enum { PIDS_BY_CLASS = 0 };
+struct rm_pids {
+    uint32_t id_type, id, count, pids[950];
 };
 
 struct rm_pid_item {

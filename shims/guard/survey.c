@@ -15,6 +15,7 @@ struct session {
     struct survey *survey;
     int control_fd;
     uint32_t client, pid;
+    struct neighbours *neighbours; /* NULL if they are not wanted */
 };
 
 /* Keeps the first failure only, and returns false. */
@@ -100,6 +101,33 @@ static void read_held(struct session *session, struct gpu *gpu) {
     gpu->imported = item->shared_duped_bytes;
 }
 
+static void add_neighbour(struct session *session, const struct rm_pid_item *item) {
+    struct neighbours *all = session->neighbours;
+    struct neighbour *found = all->each;
+    uint64_t held = item->private_bytes + item->shared_owned_bytes;
+    if (item->result || item->pid == session->pid || !(held || item->shared_duped_bytes)) return;
+    while (found < all->each + all->count && found->pid != item->pid) found++;
+    if (found == all->each + MAX_NEIGHBOURS) {
+        fail(session, "the GPUs have more", " processes than ", MAX_NEIGHBOURS);
+        return;
+    }
+    if (found == all->each + all->count) all->each[all->count++] = (struct neighbour){item->pid, 0, 0};
+    found->held += held;
+    found->imported += item->shared_duped_bytes;
+}
+
+static void read_neighbours(struct session *session) {
+    struct rm_pids list = {.id_type = PIDS_BY_CLASS, .id = NV20_SUBDEVICE_0};
+    if (!CONTROL(session, SUBDEVICE_HANDLE, NV2080_CTRL_CMD_GPU_GET_PIDS, list)) return;
+    for (size_t at = 0, count = smaller(list.count, COUNT(list.pids)); at < count;) {
+        struct rm_pid_info info = {0};
+        while (at < count && info.count < COUNT(info.items))
+            info.items[info.count++].pid = list.pids[at++];
+        if (!CONTROL(session, SUBDEVICE_HANDLE, NV2080_CTRL_CMD_GPU_GET_PID_INFO, info)) return;
+        for (unsigned i = 0; i < info.count; i++) add_neighbour(session, &info.items[i]);
+    }
+}
+
 static bool read_gpu(struct session *session, uint32_t gpu_id, struct gpu *gpu) {
     struct rm_id_info id = {.gpu_id = gpu_id};
     if (!CONTROL(session, session->client, NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2, id)) return false;
@@ -114,6 +142,7 @@ static bool read_gpu(struct session *session, uint32_t gpu_id, struct gpu *gpu) 
                          NV20_SUBDEVICE_0, &id.subdevice_instance, sizeof id.subdevice_instance) &&
                 read_uuid(session, gpu) && read_heap(session, gpu);
     if (read && session->pid) read_held(session, gpu);
+    if (gpu->held && session->neighbours) read_neighbours(session);
     release(session, DEVICE_HANDLE);
     return read;
 }
@@ -159,9 +188,11 @@ static void add_cards(struct session *session) {
     }
 }
 
-void survey_gpus(struct survey *survey, uint32_t pid) {
+void survey_neighbours(struct survey *survey, uint32_t pid, struct neighbours *neighbours) {
     *survey = (struct survey){0};
-    struct session session = {survey, open("/dev/nvidiactl", O_RDWR | O_CLOEXEC), 0, pid};
+    if (neighbours) neighbours->count = 0;
+    int control_fd = open("/dev/nvidiactl", O_RDWR | O_CLOEXEC);
+    struct session session = {survey, control_fd, 0, pid, neighbours};
     if (session.control_fd < 0) {
         fail(&session, "/dev/nvidiactl", " cannot be opened: errno ", (uint64_t)errno);
         return;
@@ -174,6 +205,8 @@ void survey_gpus(struct survey *survey, uint32_t pid) {
     }
     sys(SYS_close, session.control_fd);
 }
+
+void survey_gpus(struct survey *survey, uint32_t pid) { survey_neighbours(survey, pid, NULL); }
 
 uint64_t survey_held(const struct survey *survey) {
     uint64_t total = 0;

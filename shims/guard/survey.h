@@ -27,6 +27,20 @@ struct survey {
 /* `pid` is the process to ask about, or 0. */
 void survey_gpus(struct survey *survey, uint32_t pid);
 
+enum { MAX_NEIGHBOURS = 256 };
+
+/* The other processes that own or have imported memory on the GPUs where one process has some. */
+struct neighbours {
+    struct neighbour {
+        uint32_t pid;
+        uint64_t held, imported;
+    } each[MAX_NEIGHBOURS];
+    unsigned count;
+};
+
+/* As `survey_gpus`. Processes in a pid namespace that we cannot see are missing. */
+void survey_neighbours(struct survey *survey, uint32_t pid, struct neighbours *neighbours);
+
 /* Sums over all the GPUs. */
 uint64_t survey_held(const struct survey *survey);
 uint64_t survey_imported(const struct survey *survey);

@@ -32,6 +32,7 @@ LAYOUTS = {
     "rm_gid": ("NV2080_CTRL_GPU_GET_GID_INFO_PARAMS", "flags=flags length=length data=data"),
     "rm_fb_info": ("NV2080_CTRL_FB_GET_INFO_PARAMS", "count=fbInfoListSize items=fbInfoList"),
     "rm_fb_info_v2": ("NV2080_CTRL_FB_GET_INFO_V2_PARAMS", "items=fbInfoList"),
+    "rm_pids": ("NV2080_CTRL_GPU_GET_PIDS_PARAMS", "id=id count=pidTblCount pids=pidTbl"),
     "rm_pid_item": ("NV2080_CTRL_GPU_PID_INFO", "pid=pid result=result private_bytes=data"),
     "rm_pid_info": ("NV2080_CTRL_GPU_GET_PID_INFO_PARAMS", "items=pidInfoList"),
 }
