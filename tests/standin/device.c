@@ -74,7 +74,7 @@ int cuInit(unsigned flags) {
     reset_calls();
     reset_contexts();
     reset_memory();
-    reset_imports();
+    reset_sharing();
     start_service();
     open_devices();
     return allocate(&context, CONTEXT_BYTES); /* it counts only once there is one */

@@ -51,6 +51,9 @@ bool on_service_thread(void);
 #endif
 #define UNUSED __attribute__((unused))
 
+#define EACH(item, array) \
+    for (__typeof__(&*array) item = array; item < array + sizeof array / sizeof *array; item++)
+
 /* contexts.c */
 struct context {
     int device, references;
@@ -61,18 +64,35 @@ void reset_contexts(void);
 bool has_had_context(void);
 
 /* memory.c */
+enum { ON_DEVICE = 1 };
+struct properties {
+    int type, handle_types, location_type, device;
+    uint64_t rest[2];
+};
+struct physical {
+    char *base;
+    size_t length;
+    unsigned handles, mappings;
+    struct properties properties;
+};
+/* Moves memory, with its contents and its mappings, into a file, or with -1 out of it again. */
+void rehome(char *base, size_t length, int file);
+uint64_t add_physical(char *base, size_t length, const struct properties *properties);
 int allocate(char **base, size_t length);
 /* Tells apart the mappings that have been at an address. 0: it is no reserved address, and -1: it
  * is, but nothing is mapped there. */
 long look_up(const void *address);
 int create_physical(uint64_t *handle, size_t length);
-void *physical_at(uint64_t handle); /* NULL if there is no such handle */
+struct physical *physical_at(uint64_t handle); /* NULL if there is no such handle */
 void reset_memory(void);
 bool is_pinned(const void *start, size_t length);
 
-/* imports.c */
+/* sharing.c */
+void note_free(char *base);
+void end_exports(void);
+bool end_import(char *base); /* false if it is none */
 int result_of_restoring_imports(void);
-void reset_imports(void);
+void reset_sharing(void);
 
 /* kernels.c */
 const void *direct_module(const char *image);

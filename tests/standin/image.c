@@ -76,6 +76,7 @@ static int transfer(bool out) {
 
 int checkpoint(void) {
     await_calls();
+    end_exports();
     /* Without a context there is nothing to save. With custom storage, we cannot see it go. */
     if (!footprint() || fault("no-staging")) {
         staging = NULL;

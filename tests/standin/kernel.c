@@ -63,19 +63,48 @@ static uint32_t fb_info(uint32_t count, uint32_t *items) {
 }
 
 /* UVM duplicates what libcuda allocates, so nearly all of it counts as shared and owned. */
-static uint32_t pid_info(uint32_t *params) {
+static void describe_pid(uint32_t pid, uint64_t *data) {
     char text[512], name[32];
-    unsigned on;
-    uint64_t bytes, *data = (uint64_t *)(params + 6);
-    if (params[0] != 1 || params[3]) return BAD_ARGUMENT;
-    if (fault("host-pids")) return OK;
-    snprintf(name, sizeof name, "tenant.%u", params[2]);
+    unsigned on = 0;
+    uint64_t bytes;
+    snprintf(name, sizeof name, "tenant.%u", pid);
     if (sscanf(read_world(name, false, text), "%u %lu", &on, &bytes) == 2 && on == rm.gpu) {
         data[0] = bytes / 16;
         data[1] = bytes - data[0];
     }
-    snprintf(name, sizeof name, "imported.%u", params[2]);
-    data[2] = rm.gpu ? 0 : world_number(name, 0);
+    snprintf(name, sizeof name, "imported.%u", pid);
+    data[2] = on == rm.gpu ? world_number(name, 0) : 0;
+}
+
+static uint32_t pid_info(uint32_t *params) {
+    enum { ITEM_WORDS = 18 };
+    for (uint32_t count = params[0], *item = params + 2; count--; item += ITEM_WORDS) {
+        if (item[1]) return BAD_ARGUMENT;
+        if (!fault("host-pids")) describe_pid(item[0], (uint64_t *)(item + 4));
+    }
+    return OK;
+}
+
+/* One that has ended holds nothing, though its parent may not have collected it. */
+static bool is_alive(uint32_t pid) {
+    char path[64], first;
+    snprintf(path, sizeof path, "/proc/%u/exe", pid);
+    return readlink(path, &first, 1) > 0;
+}
+
+static uint32_t list_pids(uint32_t *params) {
+    _Alignas(8) char names[8192];
+    uint32_t *count = params + 2, *pids = params + 3, pid;
+    if (params[0] || params[1] != 0x2080) return BAD_ARGUMENT;
+    int folder = open_in_world(".", false, O_RDONLY);
+    for (long got; (got = syscall(SYS_getdents64, folder, names, sizeof names)) > 0;)
+        for (long at = 0; at < got; at += ((struct dirent64 *)(names + at))->d_reclen) {
+            const char *name = ((struct dirent64 *)(names + at))->d_name;
+            bool listed = sscanf(name, "tenant.%u", &pid) || sscanf(name, "imported.%u", &pid);
+            for (uint32_t i = 0; listed && i < *count; i++) listed = pids[i] != pid;
+            if (listed && is_alive(pid)) pids[(*count)++] = pid;
+        }
+    close(folder);
     return OK;
 }
 
@@ -97,6 +126,7 @@ static uint32_t control(uint32_t object, uint32_t cmd, uint32_t *params, uint32_
         params[2] = 16;
     } else if (cmd == 0x20801301 && size == 16) return fb_info(*params, *(uint32_t **)(params + 2));
     else if (cmd == 0x20801303 && size == 1028) return fb_info(*params, params + 1);
+    else if (cmd == 0x2080018d && size == 3812) return list_pids(params);
     else if (cmd == 0x2080018e && size == 14408) return pid_info(params);
     else return BAD_ARGUMENT;
     return OK;

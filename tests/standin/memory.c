@@ -6,31 +6,18 @@
 #define GRANULE (2 * MIB)
 enum { MAX_PINNED = 256, POISON = 0xdb, READ_WRITE = 3, FIRST_HANDLE = 0x1000 };
 
-struct properties {
-    int type, handle_types, location_type, device;
-    uint64_t rest[2];
-};
-
-static struct physical {
-    char *base;
-    size_t length;
-    unsigned handles, mappings;
-    struct properties properties;
-} physicals[MAX_ALLOCATIONS];
+static struct physical physicals[MAX_ALLOCATIONS];
 
 static struct mapping {
     char *base;
     size_t length;
     struct physical *of;
     long serial;
-    uint8_t access[MAX_DEVICES];
+    uint8_t access[MAX_DEVICES + 1]; /* the last is the host's */
 } mappings[MAX_ALLOCATIONS];
 
 static struct allocation pinned[MAX_PINNED], reserved[MAX_ALLOCATIONS];
 struct allocation allocations[MAX_ALLOCATIONS];
-
-#define EACH(item, array) \
-    for (__typeof__(&*array) item = array; item < array + sizeof array / sizeof *array; item++)
 
 void reset_memory(void) {
     memset(allocations, 0, sizeof allocations);
@@ -56,6 +43,7 @@ int allocate(char **base, size_t length) {
 static int deallocate(char *base) {
     EACH(a, allocations) {
         if (!base || a->base != base) continue;
+        note_free(base);
         munmap(base, a->length);
         a->base = NULL;
         rm_free();
@@ -116,7 +104,7 @@ static struct mapping *mapping_at(const char *address) {
     return NULL;
 }
 
-void *physical_at(uint64_t handle) { return physical_of(handle); }
+struct physical *physical_at(uint64_t handle) { return physical_of(handle); }
 
 long look_up(const void *address) {
     struct mapping *mapping = mapping_at(address);
@@ -127,20 +115,44 @@ long look_up(const void *address) {
 
 static void free_if_unused(struct physical *physical) {
     if (physical->handles || physical->mappings) return;
-    deallocate(physical->base);
+    if (!end_import(physical->base)) deallocate(physical->base);
     physical->base = NULL;
     publish_holdings(true);
 }
 
-/* Handles are used in turn, so that a refill gives new ones. New memory is not zeros. */
-int create_physical(uint64_t *handle, size_t length) {
+/* Handles are used in turn, so that a refill gives new ones. */
+uint64_t add_physical(char *base, size_t length, const struct properties *properties) {
     static unsigned next;
+    while (physicals[next = (next + 1) % MAX_ALLOCATIONS].base) continue;
+    physicals[next] = (struct physical){base, length, 1, 0, *properties};
+    return FIRST_HANDLE + next;
+}
+
+/* One of the GPUs must have been given access, or the host. */
+static void protect(const struct mapping *mapping) {
+    int rights = 0;
+    EACH(access, mapping->access) rights |= *access;
+    mprotect(mapping->base, mapping->length, rights);
+}
+
+void rehome(char *base, size_t length, int file) {
+    int flags = MAP_SHARED | (file < 0 ? MAP_ANONYMOUS : 0), moving = MREMAP_MAYMOVE | MREMAP_FIXED;
+    char *copy = mmap(NULL, length, PROT_READ | PROT_WRITE, flags, file, 0);
+    mempcpy(copy, base, length);
+    if (mremap(copy, length, length, moving, base) != base) abort();
+    EACH(m, mappings) {
+        if (!m->base || m->of->base != base) continue;
+        if (mremap(base, 0, m->length, moving, m->base) != m->base) abort();
+        protect(m);
+    }
+}
+
+/* New memory is not zeros. */
+int create_physical(uint64_t *handle, size_t length) {
     char *base;
     int result = length % GRANULE ? INVALID : allocate(&base, length);
     if (result) return result;
-    while (physicals[next = (next + 1) % MAX_ALLOCATIONS].base) continue;
-    physicals[next] = (struct physical){memset(base, POISON, length), length, 1, 0, {0}};
-    *handle = FIRST_HANDLE + next;
+    *handle = add_physical(memset(base, POISON, length), length, &(struct properties){0});
     publish_holdings(true);
     return OK;
 }
@@ -191,12 +203,14 @@ STUB(cuMemUnmap, char *base, size_t length) {
     return OK;
 }
 
+static int accessor(const int *location) { return *location == ON_DEVICE ? location[1] : MAX_DEVICES; }
+
 STUB(cuMemSetAccess, char *base, size_t length, const int (*rights)[3], size_t count) {
     CALL;
     EACH(m, mappings) {
         if (!m->base || (size_t)(m->base - base) >= length) continue;
-        for (size_t i = 0; i < count; i++) m->access[rights[i][1]] = rights[i][2];
-        mprotect(m->base, m->length, m->access[m->of->properties.device]);
+        for (size_t i = 0; i < count; i++) m->access[accessor(rights[i])] = rights[i][2];
+        protect(m);
     }
     return mapping_at(base) ? OK : INVALID;
 }
@@ -214,7 +228,7 @@ STUB(cuPointerGetAttributes, unsigned count, const int *attributes, unsigned **t
 STUB(cuMemGetAccess, uint64_t *flags, const int *location, char *address) {
     CALL;
     struct mapping *mapping = mapping_at(address);
-    return mapping ? *flags = mapping->access[location[1]], OK : INVALID;
+    return mapping ? *flags = mapping->access[accessor(location)], OK : INVALID;
 }
 
 STUB(cuMemRetainAllocationHandle, uint64_t *handle, char *address) {
@@ -229,19 +243,11 @@ STUB(cuMemGetAllocationPropertiesFromHandle, struct properties *properties, uint
     return physical_of(handle) ? *properties = physical_of(handle)->properties, OK : INVALID;
 }
 
-/* What it gives is a second address of the physical memory, as an importer would have. */
-STUB(cuMemExportToShareableHandle, char **shareable, uint64_t handle) {
-    return physical_of(handle) ? *shareable = physical_of(handle)->base, OK : INVALID;
-}
-
 STUB(cuMulticastBindMem, UNUSED uint64_t group, UNUSED size_t at, uint64_t handle) {
     return physical_of(handle) ? OK : INVALID;
 }
 STUB(cuMulticastBindAddr, void) { return OK; }
 STUB(cuMemGetHandleForAddressRange, void) { return OK; }
-STUB(cuIpcGetMemHandle, UNUSED void *handle, char *address) {
-    return mapping_at(address) ? INVALID : OK;
-}
 STUB(cuPointerSetAttribute, UNUSED void *value, UNUSED int attribute, char *address) {
     return mapping_at(address) ? NOT_SUPPORTED_CALL : OK;
 }

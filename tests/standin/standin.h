@@ -6,6 +6,7 @@
  *   capacity                in place of "free": what each GPU has before its tenants take theirs
  *   tenant.PID              made by it at each command: the GPU's number, and the bytes held there
  *   imported.PID            made by it: the bytes that it has imported from other processes
+ *   memory.KEY              made by it: memory that a process has exported
  *   gpus, version           how many GPUs there are, and the driver's version, as NVML has them
  *   result                  the CUresult of a "fail-lock" fault
  *   faults, faults.PID      words that make it misbehave, read again at each use

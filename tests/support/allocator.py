@@ -13,11 +13,13 @@ import struct
 import sys
 import threading
 import time
+import zlib
 from ctypes import byref, c_void_p
 from ctypes import c_uint64 as u64
 
 MIB = 1 << 20
 CHUNK = 2 * MIB
+ON_DEVICE, ON_HOST = 1, 3
 cuda = ctypes.CDLL("libcuda.so.1")
 blocks, handles = {}, {}
 rng = random.Random(1)
@@ -87,11 +89,15 @@ def map_handle(handle, length, address=None):
     return base.value
 
 
-def create(mib, kind="random"):
+def new_handle(mib, location=ON_DEVICE, handle_types=1):
+    properties = struct.pack("4i16x", 1, handle_types, location, 0)
+    call("cuMemCreate", byref(handle := u64()), u64(mib * MIB), properties, u64(0))
+    return handle.value
+
+
+def create(mib, kind="random", location=ON_DEVICE):
     """Memory that the program maps itself, and could export as a descriptor."""
-    handle = u64()
-    call("cuMemCreate", byref(handle), u64(mib * MIB), struct.pack("4i16x", 1, 1, 1, 0), u64(0))
-    return fill(map_handle(handle.value, mib * MIB), kind, mib * MIB)
+    return fill(map_handle(new_handle(mib, location), mib * MIB), kind, mib * MIB)
 
 
 def unmap(address):
@@ -241,30 +247,46 @@ class LegacyHandle(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * 64),)
 
 
-def give(line, api):
-    """Share 4 MiB over the Unix socket with that descriptor, and return their address."""
-    with socket.socket(fileno=line) as peer:
-        if api == "legacy":
-            call("cuIpcGetMemHandle", byref(handle := LegacyHandle()), u64(address := allocate(4)))
-            peer.send(bytes(handle))
-        else:
-            shareable, handle = u64(), u64(handles[address := create(4)])
-            call("cuMemExportToShareableHandle", byref(shareable), handle, 1, u64(0))
-            is_descriptor = shareable.value < 1 << 20  # the stand-in gives an address
-            socket.send_fds(peer, [b"-"], [shareable.value if is_descriptor else 0])
-    return address
+def export(handle):
+    call("cuMemExportToShareableHandle", byref(fd := ctypes.c_int()), u64(handle), 1, u64(0))
+    return fd.value
 
 
-def take(line):
-    """Map what another process gives, and return its address here."""
-    with socket.socket(fileno=line) as peer:
-        data, descriptors, _, _ = socket.recv_fds(peer, 64, 1)
-    if descriptors:
-        call("cuMemImportFromShareableHandle", byref(handle := u64()), u64(descriptors[0]), 1)
-        os.close(descriptors[0])
-        return map_handle(handle.value, 4 * MIB)
-    call("cuIpcOpenMemHandle_v2", byref(address := u64()), LegacyHandle.from_buffer_copy(data), 1)
+def import_descriptor(fd):
+    call("cuMemImportFromShareableHandle", byref(handle := u64()), u64(fd), 1)
+    return handle.value
+
+
+def legacy_handle(address):
+    call("cuIpcGetMemHandle", byref(handle := LegacyHandle()), u64(address))
+    return bytes(handle)
+
+
+def open_legacy(handle):
+    call("cuIpcOpenMemHandle_v2", byref(address := u64()), LegacyHandle.from_buffer_copy(handle), 1)
     return address.value
+
+
+def send_descriptor(line, fd):
+    """Send it over the Unix socket with the descriptor `line`, and close it here."""
+    with socket.socket(fileno=os.dup(line)) as peer:
+        socket.send_fds(peer, [b"-"], [fd])
+    os.close(fd)
+
+
+def receive_descriptor(line):
+    with socket.socket(fileno=os.dup(line)) as peer:
+        return socket.recv_fds(peer, 1, 1)[1][0]
+
+
+def map_descriptor(fd, mib):
+    handle = import_descriptor(fd)
+    os.close(fd)
+    return map_handle(handle, mib * MIB)
+
+
+def digest(address, mib):
+    return zlib.crc32(read(address, int(mib * MIB)))
 
 
 def in_child(function):

@@ -36,12 +36,10 @@ def test_what_is_unmapped_or_mapped_twice_is_left_to_the_driver(card):
 def test_exported_memory_never_moves(world):
     program = Program(world)
     address, _ = program("create(2), allocate(2)")
-    program(
-        f"call('cuMemExportToShareableHandle', byref(theirs := u64()), u64(handles[{address}]))"
-    )
+    program(f"(theirs := map_descriptor(export(handles[{address}]), 2))")
     assert program.cycle(park=True)[0].total_bytes == 2 * MIB
     program(f"flip({address}, 1)")
-    assert program(f"read(theirs.value, CHUNK) == blocks[{address}]")
+    assert program(f"read(theirs, CHUNK) == blocks[{address}]")
 
 
 @pytest.mark.parametrize(
