@@ -15,9 +15,8 @@ from statistics import mean, median
 from harness import percentile
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.scheduling.planner import Limits
 from ckptscope.serving.scheduling.simulation import Request, Server, Simulation, skewed_load
-from ckptscope.serving.scheduling.state import Move, Tier
+from ckptscope.serving.scheduling.state import Limits, Move, Tier
 from ckptscope.text import GIB, MIB
 
 STOPPED, STORE, HOST, PARKED, RUNNING = Tier

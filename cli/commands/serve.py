@@ -1,8 +1,8 @@
 """Serve many models from few GPUs, behind one OpenAI-compatible endpoint.
 
 Each request goes to the server of its `model`, which is started or swapped in as needed. The log
-goes to stdout as JSON lines. SIGTERM or Ctrl-C lets the requests finish and stops the servers; a
-second one does not wait. It needs the extra `serve`. A file is at least:
+goes to stdout as JSON lines. SIGHUP reloads the file. SIGTERM or Ctrl-C lets the requests finish
+and stops the servers; a second one does not wait. It needs the extra `serve`. A file is at least:
 
   models:
     small:
@@ -44,6 +44,11 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--no-auth", action="store_true", help="listen beyond loopback without an API key"
+    )
+    parser.add_argument(
+        "--take-over",
+        action="store_true",
+        help="succeed the gateway that serves this file or address, with its servers and streams",
     )
     parser.add_argument(
         "--check", action="store_true", help="only check the file, and its programs"
@@ -109,6 +114,9 @@ def run(args: Namespace) -> None:
         return
     if not args.file:
         raise UsageError("the following arguments are required: FILE")
+    early_hangups: list[int] = []  # a reload that is asked for during the start must not end it
+    if not args.check:
+        signal.signal(signal.SIGHUP, lambda number, _: early_hangups.append(number))
     listen = None if args.listen is None else config.parse_address(args.listen)
     settings = config.load(args.file, strict=args.check and args.ray is None)
     if args.check:
@@ -119,12 +127,16 @@ def run(args: Namespace) -> None:
     settings = dataclasses.replace(settings, listen=listen or settings.listen)
 
     log = _Log()
-    service = Service(settings, log, args.ray, args.no_auth)
+    service = Service(settings, log, args.ray, args.no_auth, args.take_over)
     signals = [each for each in interrupts.SIGNALS if signal.getsignal(each) != signal.SIG_IGN]
 
     def take_signals() -> None:
+        loop = asyncio.get_running_loop()
         for number in signals:
-            asyncio.get_running_loop().add_signal_handler(number, service.stop)
+            loop.add_signal_handler(number, service.stop)
+        loop.add_signal_handler(signal.SIGHUP, service.reload_soon)
+        if early_hangups:
+            service.reload_soon()
 
     try:
         asyncio.run(service.run(take_signals))

@@ -3,6 +3,7 @@
 YAML's own typing would turn the model `3.10` into 3.1, and the variable `no` into False.
 """
 
+import re
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,6 +16,12 @@ _LARGEST_FILE = 2 * MIB
 _MOST_VALUES = 500_000  # once every alias is spelled out
 _DEEPEST = 64
 _STANDARD_TAG = "tag:yaml.org,2002:"
+_IN_TYPESET_QUOTES = re.compile("[\u2018\u201c\u201e].*[\u2019\u201d\u201c]")
+_STRAYS = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "It has a no-break space, as in text copied from a page. Type a plain one.",
+    "```": "Remove Markdown's fence.",
+}
 
 
 class Text(str):
@@ -115,6 +122,8 @@ def _convert(node: yaml.Node, remarks: Remarks) -> Value:
         return Items((_convert(item, remarks) for item in node.value), line)
     if isinstance(node, yaml.ScalarNode):
         text = Text(node.value, line, node.tag.removeprefix(_STANDARD_TAG))
+        if not node.style and _IN_TYPESET_QUOTES.fullmatch(text):
+            remarks.mistake(line, "typeset quotes would be part of the value. Type plain ones.")
         if node.style == ">" and start.buffer:
             source = start.buffer[start.pointer : node.end_mark.pointer]
             text.unfolded = "\n".join(source.splitlines()[1:])
@@ -157,6 +166,9 @@ def read(path: Path, remarks: Remarks) -> Value | None:
         problem = f"this is not YAML: {error.problem}."
         if error.context_mark and error.context_mark.line + 1 != line:
             problem = f"{problem[:-1]}, {error.context} from line {error.context_mark.line + 1}."
+        if error.problem_mark and (source := error.problem_mark.buffer):
+            near = "\n".join(source.split("\n")[max(line - 2, 0) : line])
+            problem += "".join(f" {hint}" for stray, hint in _STRAYS.items() if stray in near)
     except yaml.reader.ReaderError as error:
         line = raw[: error.position].count(b"\n") + 1
         problem = "this is not text. Save the file as UTF-8."

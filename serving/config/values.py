@@ -66,6 +66,8 @@ def read_text(value: Value, scope: Scope) -> str:
 
 def read_names(value: Value, scope: Scope) -> tuple[str, ...]:
     names = tuple(read_text(item, scope) for item in items(value))
+    if not all(map(str.isprintable, names)):
+        raise ValueError("a name must be printable, and have no special space.")
     if isinstance(value, Text) and ", " in value:
         raise ValueError(f"a list stands in brackets. Write [{value}].")
     return names

@@ -8,15 +8,15 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from ckptscope.serving.config import Config
+from ckptscope.serving.config import Config, Model
 from ckptscope.serving.exchange import Backend, Emit, Event, Rejected
-from ckptscope.serving.gateway import catalog, errors, page
+from ckptscope.serving.gateway import admin, catalog, errors, page
 from ckptscope.serving.gateway.access import Access, is_preflight
 from ckptscope.serving.gateway.monitor import Monitor
 from ckptscope.serving.gateway.proxy import CLIENT_LEFT, Proxy
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-_WITHOUT_KEY = ("/", "/health")  # none tells anything about the models
+_WITHOUT_KEY = ("/", "/health", "/ready")  # none tells anything about the models
 
 
 class Gateway:
@@ -28,7 +28,7 @@ class Gateway:
         backend: Backend,
         monitor: Monitor,
         emit: Emit,
-        reload: Callable[[], Awaitable[Any]] | None = None,
+        reload: admin.Reload,
     ) -> None:
         self.draining = False
         self.active: set[asyncio.Task[Any]] = set()  # the requests for models
@@ -41,10 +41,12 @@ class Gateway:
         routes = self.app.router
         routes.add_get("/", page.serve)
         routes.add_get("/health", self._health)
+        routes.add_get("/ready", self._ready)
         routes.add_get("/status", self._status)
         routes.add_get("/metrics", self._metrics)
         routes.add_get("/v1/models", self._models)
         routes.add_get("/v1/models/{name:.+}", self._models)
+        routes.add_routes(admin.Admin(backend, monitor, self._find, reload).routes())
         routes.add_route("*", r"/{rest:[\s\S]*}", self._pass_on)
 
     def configure(self, config: Config) -> None:
@@ -53,12 +55,15 @@ class Gateway:
         self._proxy.configure(config)
         self._monitor.models = config.models
 
+    def _find(self, name: str) -> Model:
+        return self._proxy.router.find(name)
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
             if is_preflight(request):
                 return self._access.preflight(request)
-            if request.path.startswith("/admin/"):
+            if request.path.startswith(admin.PREFIX):
                 self._access.admit_operator(request)
             elif request.method not in ("GET", "HEAD") or request.path not in _WITHOUT_KEY:
                 self._access.admit(request)
@@ -70,8 +75,17 @@ class Gateway:
         self._access.share(request, response)
 
     async def _health(self, request: web.Request) -> web.Response:
-        word = "draining" if self.draining else "ok" if self._backend.status() else "no nodes"
-        return web.json_response({"status": word}, status=200 if word == "ok" else 503)
+        if self.draining:
+            return web.json_response({"status": "draining"}, status=503)
+        if problems := self._backend.problems():
+            return web.json_response({"status": problems[0], "problems": problems}, status=503)
+        return web.json_response({"status": "ok"})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        health = await self._health(request)
+        if health.status == 200 and (unready := self._backend.unready()):
+            return web.json_response({"status": "loading", "models": len(unready)}, status=503)
+        return health
 
     async def _status(self, request: web.Request) -> web.Response:
         return web.json_response(self._monitor.status())

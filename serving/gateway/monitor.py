@@ -5,25 +5,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.exchange import Backend, Event
+from ckptscope.serving.exchange import Backend, Event, for_clients
 from ckptscope.serving.gateway.metrics import Metrics
 from ckptscope.serving.scheduling.state import Tier
 
 _RECENT_SWAPS = 50
 _STOPPED: dict[str, Any] = {
-    **dict.fromkeys(("node", "moving_to", "pid", "port", "error", "last_error", "retry_in_s")),
+    **dict.fromkeys(("node", "moving_to", "pid", "port")),
+    **dict.fromkeys(("error", "last_error", "last_error_time", "retry_in_s")),
     **dict.fromkeys(("gpu_bytes", "reserved_bytes", "host_bytes"), 0),
     **dict.fromkeys(("in_flight", "waiting", "failures"), 0),
     "state": Tier.STOPPED.word,
-    "draining": False,
-    "copying": False,
+    **dict.fromkeys(("draining", "retiring", "copying"), False),
     "gpus": [],
     "replicas": [],
 }
 
 
 def _without_log(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if key != "log_tail"}
+    shown = {key: value for key, value in row.items() if key != "log_tail"}
+    return shown | {key: for_clients(row[key]) for key in ("error", "last_error") if row.get(key)}
 
 
 class Monitor:
@@ -59,4 +60,11 @@ class Monitor:
         for name, row, node in found:
             if name in models:  # else a reload has removed it, and it is finishing its requests
                 models[name] |= row | {"node": node["name"]}
-        return {"version": 1, "nodes": nodes, "models": models, "swaps": [*map(shown, self._swaps)]}
+        swaps, problems = [*map(shown, self._swaps)], self.backend.problems()
+        return {
+            "version": 1,
+            "nodes": nodes,
+            "models": models,
+            "swaps": swaps,
+            "problems": problems,
+        }

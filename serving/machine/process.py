@@ -1,60 +1,42 @@
-"""A server's process tree: starting it so that it is never unrecorded, and ending it."""
+"""A server's processes: starting them, finding all of them again, and ending them."""
 
 import os
-import random
 import signal
-import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from ckptscope.checkpoint.host import procfs
-from ckptscope.errors import Error
-from ckptscope.serving.machine.records import Record
-from ckptscope.text import MIB, printable
 
-# Below the kernel's ephemeral range, so that no outgoing connection takes a port during a start.
-_PORTS = range(20000, 32000)
+MARK = "CKPTSCOPE_SERVER"  # a variable that every process of one server inherits
+
 _POLL_S = 0.01
-_KILL_PATIENCE_S = 60  # the kernel takes seconds to free a large process
-_LARGEST_LOG = 16 * MIB
 # The program runs only once we have said so. If we die first, the read fails and nothing starts.
 _GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "sh")
 
-_ports_given: dict[int, object] = {}
-
-
-def take_port(port: int | None = None) -> int:
-    """Set aside that port, or a free one, until `release_port`."""
-    for candidate in [port] if port else random.SystemRandom().sample(_PORTS, 200):
-        with suppress(OSError), socket.socket() as trial:
-            if not port:
-                trial.bind(("127.0.0.1", candidate))
-            if _ports_given.setdefault(candidate, trial) is trial or port:
-                return candidate
-    raise Error(f"No port from {_PORTS.start} to {_PORTS.stop} is free.")
-
-
-def release_port(port: int) -> None:
-    _ports_given.pop(port, None)
+Members = dict[int, int]  # pids, each with its start time
 
 
 def spawn(
-    words: Sequence[str], env: Mapping[str, str], cwd: str, log: Path, note: Callable[[int], None]
+    words: Sequence[str],
+    env: Mapping[str, str],
+    cwd: str,
+    output: BinaryIO,
+    note: Callable[[int], None],
 ) -> subprocess.Popen[bytes]:
     """Start the program in a session of its own, once `note` has been given its pid."""
-    with log.open("ab") as output:
-        child = subprocess.Popen(
-            [*_GATE, *words],
-            env=env,
-            cwd=cwd,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    child = subprocess.Popen(
+        [*_GATE, *words],
+        env=env,
+        cwd=cwd,
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
     assert child.stdin
     with child.stdin:
         note(child.pid)
@@ -62,55 +44,71 @@ def spawn(
     return child
 
 
-def _family(record: Record) -> dict[int, int]:
-    """The living processes of the server's session and tree, with their start times."""
-    root = procfs.stat(record.pid)
-    if root and root.started != record.started:
-        return {}  # the number is somebody else's now, so nothing is left of the session
-    members = set(procfs.descendants(record.pid)) if root else set()
-    for pid in procfs.numbered("/proc"):
+def outputs(pid: int) -> Iterator[str]:
+    """Yield what the process's stdout and stderr are."""
+    for fd in (1, 2):
         with suppress(OSError):
-            if pid == record.pid or os.getsid(pid) == record.pid:
-                members.add(pid)
-    return {pid: found.started for pid in members if (found := procfs.stat(pid))}
+            yield os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
-def _remains(pid: int, started: int) -> bool:
-    """Whether the process still holds anything. Its first thread may be dead before the others."""
+def remains(pid: int, started: int) -> bool:
+    """Return whether it still holds anything. Its first thread may be dead before the others."""
     if not (found := procfs.stat(pid)) or found.started != started:
         return False
     return found.state not in "ZX" or len(procfs.numbered(f"/proc/{pid}/task")) > 1
 
 
-def end(record: Record, grace_s: float) -> None:
-    """End the server and all its children, asking first if there is any grace."""
-    family: dict[int, int] = {}
-    for number, patience_s in ((signal.SIGTERM, grace_s), (signal.SIGKILL, _KILL_PATIENCE_S)):
-        family |= _family(record)
-        for pid, started in family.items() if patience_s else ():
-            with suppress(OSError):
-                if _remains(pid, started):
-                    os.kill(pid, number)
-        deadline = time.monotonic() + patience_s
-        while any(map(_remains, family, family.values())) and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
+class Family(NamedTuple):
+    """What a server's processes are known by. A worker may leave its session and its tree, and one
+    from a snapshot has another's variables, but hardly any loses every sign."""
+
+    pid: int | None
+    started: int
+    log: Path | None
+    mark: str | None
+
+    def members(self) -> Members:
+        stats = {pid: found for pid in procfs.numbered("/proc") if (found := procfs.stat(pid))}
+        root = stats.get(self.pid or 0)
+        # If the number is somebody else's now, nothing is left of the session.
+        leader = None if root and root.started != self.started else self.pid
+        children: dict[int, list[int]] = {}
+        family = []
+        for pid, found in stats.items():
+            children.setdefault(found.parent, []).append(pid)
+            if pid == leader or (pid != os.getpid() and self._has_sign(pid, leader)):
+                family.append(pid)
+        for pid in family:
+            family += children.pop(pid, [])
+        return {pid: stats[pid].started for pid in family}
+
+    def _has_sign(self, pid: int, leader: int | None) -> bool:
+        with suppress(OSError):
+            if os.getsid(pid) == leader:
+                return True
+        if self.log and str(self.log) in outputs(pid):
+            return True
+        return bool(self.mark) and procfs.variable(pid, MARK) == self.mark
 
 
-def last_words(log: Path, start: int) -> str:
-    """Return the last lines that were written to the log after that offset."""
-    with suppress(OSError), log.open("rb") as file:
-        length = file.seek(0, os.SEEK_END)
-        file.seek(max(start if start <= length else 0, length - 600))
-        lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-        return printable(" | ".join(line.strip() for line in lines[-4:]))
-    return ""
+def send(members: Members, *signals: signal.Signals) -> None:
+    for pid, started in members.items():
+        with suppress(OSError):
+            for number in signals if remains(pid, started) else ():
+                os.kill(pid, number)
 
 
-def trim_log(log: Path) -> None:
-    """Keep a log that has grown large as NAME.1, and start it afresh."""
-    with suppress(OSError):
-        if log.stat().st_size > _LARGEST_LOG:
-            with log.open("rb+") as file:
-                file.seek(-_LARGEST_LOG, os.SEEK_END)
-                log.with_suffix(".log.1").write_bytes(file.read(2 * _LARGEST_LOG))
-                file.truncate(0)
+def await_end(members: Members, give_up: Callable[[], bool]) -> Members:
+    """Wait for the processes to end, and return those that have not."""
+    while (members := {p: s for p, s in members.items() if remains(p, s)}) and not give_up():
+        time.sleep(_POLL_S)
+    return members
+
+
+def kill(family: Family, known: Members, give_up: Callable[[], bool]) -> Members:
+    """Kill them all, and whatever they fork meanwhile. Return those that would not die."""
+    while members := {p: s for p, s in (known | family.members()).items() if remains(p, s)}:
+        send(members, signal.SIGKILL)
+        if left := await_end(members, give_up):
+            return left
+    return {}

@@ -11,12 +11,13 @@ from yarl import URL
 from ckptscope.serving.exchange import Call
 
 _IDLE_S = 1.5  # shorter than common servers keep a connection, and some keep a thread for it
+_IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE")
 
 
 def _session(
     connector: aiohttp.TCPConnector, *traces: aiohttp.TraceConfig
 ) -> aiohttp.ClientSession:
-    """A session that adds nothing to a request, changes no answer, and never gives up."""
+    """A session that adds nothing to a request, changes no answer, and has no deadline."""
     return aiohttp.ClientSession(
         connector=connector,
         timeout=aiohttp.ClientTimeout(),
@@ -58,7 +59,8 @@ class Connections:
         """Return the server's answer, once its headers have come.
 
         A server may close an idle connection just as we send on it, so a call that gets no answer
-        on a reused connection is sent once more, on a new one.
+        on a reused connection is sent once more, on a new one. But only if it does no harm to run
+        twice (RFC 9110, 9.2.2), since the server may as well have read it first.
         """
         url, seen = URL(f"http://127.0.0.1:{port}{call.target}", encoded=True), {"reused": False}
         options: dict[str, Any] = {"headers": call.headers, "allow_redirects": False}
@@ -68,7 +70,7 @@ class Connections:
                 call.method, url, trace_request_ctx=seen, **options
             )
         except aiohttp.ClientConnectionError:
-            if not seen["reused"]:
+            if not (seen["reused"] and call.method in _IDEMPOTENT):
                 raise
             response = await self._fresh.request(call.method, url, **options)
         _acknowledge(response)

@@ -1,262 +1,341 @@
-"""One machine's scheduler: it is told what happened, and says what to do next."""
+"""One machine's scheduler: it is told what happened, and says what to do next.
 
-from collections.abc import Iterable, Mapping, Sequence
+A round looks at the instances that hold GPU memory or move, at the front of the line, and at the
+models of which there is news. So it costs the same however many others there are.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.scheduling.planner import Limits, Planner, by_urgency
-from ckptscope.serving.scheduling.state import Move, Outcome, Plan, Refusal, Tenant, Ticket, Tier
-from ckptscope.text import size
+from ckptscope.serving.scheduling import outcomes
+from ckptscope.serving.scheduling.census import Census
+from ckptscope.serving.scheduling.descent import Descent
+from ckptscope.serving.scheduling.instance import Instance
+from ckptscope.serving.scheduling.line import Line
+from ckptscope.serving.scheduling.memory import Memory, Reading
+from ckptscope.serving.scheduling.planner import Planner
+from ckptscope.serving.scheduling.pool import Pool, Waiting, whole_share
+from ckptscope.serving.scheduling.state import Limits, Outcome, Plan, Refusal, Share, Ticket, Tier
 
-_CRASHED = "crashed"
-_BACK_OFF_S = (0.5, 60.0)
-_STEADY_S = 60.0  # a server that lived this long is not in a crash loop
-_WORTH_WAITING_S = 5.0  # of back-off; a request that would wait longer is turned away
-
-
-def _back_off(count: int) -> float:
-    return min(_BACK_OFF_S[0] * 2.0 ** min(count - 1, 16), _BACK_OFF_S[1])
+ON_DEMAND = Share(0, 1)
 
 
 class Scheduler:
     """Call `plan` after any other method, and again at the time that the plan names.
 
-    `totals` has the size of each GPU. Without any, every model simply starts.
+    `totals` has the size of each GPU. Without any, every model simply starts. In a `cluster`, a
+    model gets one replica on demand until `assign` says otherwise.
     """
 
-    def __init__(self, models: Iterable[Model], totals: Sequence[int], limits: Limits) -> None:
-        self.tenants = {model.name: Tenant(model, model.memory) for model in models}
-        self.totals = list(totals)
-        self.capacity = list(totals)  # without what other programs hold
-        self.epochs = [0] * len(totals)  # each counts the moves that began or ended on its GPU
-        self.limits = limits
-        # These two are ordered sets, so that a round costs nothing for the models that are stopped.
-        self.live: dict[Tenant, None] = {}
-        self._wanted: dict[Tenant, None] = {}
-        self._largest: int | None = None
-        self._largest_image = 0
+    def __init__(
+        self, models: Iterable[Model], totals: Sequence[int], limits: Limits, cluster: bool = False
+    ) -> None:
+        self.pools: dict[str, Pool] = {}
+        self.census = Census()
+        self.memory = Memory(self.census, totals)
+        self._cluster = cluster
+        self._line = Line()
+        self._touched: dict[Pool, None] = {}  # those of which there is news
+        self._unfit: dict[Pool, None] = {}  # those that wait for pinned models or other programs
+        self._alarms: list[tuple[float, int, Pool]] = []
+        self._order = itertools.count()
         self._pending = Plan()  # what was decided between rounds
+        self.configure(models, limits)
+
+    def configure(self, models: Iterable[Model], limits: Limits) -> None:
+        """Take on these settings. The servers of models that have changed or gone are retired."""
+        self.limits, before, self.pools = limits, self.pools, {}
+        for model in models:
+            pool = self.pools[model.name] = before.pop(model.name, Pool(model, ON_DEMAND))
+            if pool.model is not model:
+                self._change(pool, model)
+            if not self._cluster:
+                self._reshare(pool, whole_share(model))
+        for name, pool in before.items():
+            pool.share = Share(0, 0)
+            self._refuse_all(pool, Refusal("model_not_found", f"{name} has just been removed.", 0))
+            self._retire(pool, "it was removed")
+        levels = sorted({pool.model.priority for pool in self.pools.values()})
+        ranks = {priority: rank for rank, priority in enumerate(levels)}
+        for pool in self.pools.values():
+            pool.head_start = ranks[pool.model.priority] * limits.head_start
+            pool.unloaded = False
+            if pool.instances or pool.queue:
+                self._touched[pool] = None
+
+    def assign(self, name: str, share: Share) -> None:
+        """Say how many of the model's replicas belong here."""
+        self._reshare(pool := self._touch(name), share)
+        pool.unloaded = False
 
     def preload(self, name: str) -> None:
-        """Start the model without a request. If it is pinned or resident, it stays wanted."""
-        tenant = self.tenants[name]
-        tenant.preload = tenant.tier == Tier.STOPPED
-        self._wanted[tenant] = None
+        """Start the model without a request, with as many replicas as it keeps."""
+        pool = self._touch(name)
+        pool.unloaded = False
+        for number in range(pool.least or int(pool.is_down)):
+            pool.instance(number).preload = pool.instance(number).tier == Tier.STOPPED
 
-    def adopt(self, name: str, gpus: tuple[int, ...], outcome: Outcome, now: float) -> None:
-        """Take over a server that was there before this scheduler."""
-        tenant = self.tenants[name]
-        tenant.gpus, tenant.last_used, tenant.started_at = gpus, now, now
-        self.live[tenant] = None
-        self._settle(tenant, outcome)
+    def forgive(self, name: str) -> None:
+        """Let a model that keeps failing be tried again at once."""
+        for instance in self._touch(name).instances.values():
+            instance.not_before = -math.inf
 
-    def arrive(self, name: str, ticket: Ticket, now: float) -> bool | Refusal:
-        """Return True if the request may go to its server now, or False if a plan will say."""
-        tenant = self.tenants[name]
-        if not tenant.queue and self._has_place(tenant):
-            tenant.in_flight += 1
-            tenant.last_used = now
-            return True
-        if len(tenant.queue) >= self.limits.max_queue:
-            return Refusal("busy", f"{len(tenant.queue)} requests already wait for {name}.")
-        if tenant.tier == Tier.STOPPED and (left := tenant.not_before - now) > _WORTH_WAITING_S:
-            return Refusal("unavailable", f"{tenant.error} The next try is in {left:.0f} s.", left)
-        tenant.queue[ticket] = now
-        self._wanted[tenant] = None
-        return False
+    def unload(self, name: str, why: str = "it was unloaded") -> list[Instance]:
+        """Stop the model's servers once they are idle, and return them. A request restarts it."""
+        pool = self.pools[name]
+        pool.unloaded = True
+        self._retire(pool, why)
+        return list(pool.retiring)
+
+    def adopt(
+        self, model: Model, gpus: tuple[int, ...], outcome: Outcome, now: float, is_current: bool
+    ) -> Instance:
+        """Take over a server from before this scheduler. One that is of no use is retired.
+
+        If the outcome is a stop, the server is still starting, and the next plan has that move.
+        """
+        pool = self.pools.get(model.name) or Pool(model, Share(0, 0))
+        number = next(n for n in itertools.count() if not pool.instance(n).heading)
+        instance = pool.instances[number]
+        instance.gpus, instance.last_used, instance.started_at = gpus, now, now
+        if self._cluster and is_current and number < model.replicas.max:
+            pool.share = pool.share._replace(most=max(pool.share.most, number + 1))
+        if not is_current or number >= pool.share.most:
+            self._retire_one(instance, "its settings have changed")
+        if outcome.tier:
+            pool.has_started |= is_current
+            self.memory.settle(instance, outcome, self.limits.host_ram, now)
+        else:
+            free = min((self.memory.capacity[gpu] for gpu in gpus), default=0)
+            instance.claim = instance.size or self.memory.largest or free
+            self._order_now(instance, Tier.RUNNING, "adopted", now)
+        self._touched[pool] = None
+        return instance
+
+    def arrive(
+        self, name: str, ticket: Ticket, now: float, conversation: str | None = None
+    ) -> Instance | Refusal | None:
+        """Return the instance that the request may go to now, or None if a plan will say."""
+        pool = self._touch(name)
+        pool.unloaded = False
+        if not pool.queue and (instance := pool.admit(conversation, now)):
+            return instance
+        if len(pool.queue) >= self.limits.max_queue:
+            return Refusal("busy", f"{len(pool.queue)} requests already wait for {name}.")
+        if pool.is_down and (left := pool.instance(0).not_before - now) > outcomes.WORTH_WAITING_S:
+            return Refusal("unavailable", f"{pool.error} The next try is in {left:.0f} s.", left)
+        pool.queue[ticket] = Waiting(now, conversation)
+        return None
+
+    def visit(self, name: str) -> Instance | None:
+        """Admit a request that is no use of the model, if a replica is running and is to stay."""
+        for instance in self.pools[name].instances.values():
+            if instance.is_running and not instance.draining:
+                instance.in_flight += 1
+                return instance
+        return None
 
     def withdraw(self, name: str, ticket: Ticket) -> None:
         """Forget a request that was still waiting."""
-        self.tenants[name].queue.pop(ticket, None)
+        if name in self.pools:
+            self._touch(name).queue.pop(ticket, None)
 
-    def leave(self, name: str, now: float) -> None:
-        """Note the end of a request that was admitted."""
-        tenant = self.tenants[name]
-        tenant.in_flight -= 1
-        tenant.last_used = now
+    def leave(self, instance: Instance, now: float | None) -> None:
+        """Note the end of a request that was admitted. A visit has no time."""
+        instance.in_flight -= 1
+        if now is not None:
+            instance.last_used = now
+        self._touched[instance.pool] = None
 
-    def finished(self, name: str, outcome: Outcome, now: float) -> None:
-        """Note the end of the model's move, whether it went well or not."""
-        tenant = self.tenants[name]
-        move, tenant.move = tenant.move, None
+    def finished(self, instance: Instance, outcome: Outcome, now: float) -> None:
+        """Note the end of the instance's move, whether it went well or not."""
+        move, instance.move, pool = instance.move, None, instance.pool
         assert move
-        crowded = any(self._is_beside(tenant, other) for other in self.live)
-        self._count_move(tenant)
-        self._settle(tenant, outcome)
-        if move.source == move.target:
-            if move.keep_copy:  # it is tried only once
-                tenant.image = tenant.host or tenant.image_bytes
-            elif tenant.host:
-                tenant.not_before = now + _BACK_OFF_S[0]
-        elif outcome.error is None:
-            tenant.stumbles = 0
-            if outcome.tier == Tier.RUNNING:
-                self._arrived(tenant, move.source, now)
-        elif move.source == Tier.STOPPED:
-            tenant.error = outcome.error
-            guessed = tenant.size is None and not tenant.failures
-            if crowded and (outcome.no_room or guessed) and not tenant.alone:
-                tenant.alone = True
-            else:
-                self._start_failed(tenant, outcome.error, now)
-        elif outcome.tier > Tier.STOPPED:
-            tenant.error = outcome.error
-            tenant.alone = outcome.no_room and move.target == Tier.RUNNING
-            tenant.stumbles += 1
-            tenant.not_before = now + min(_back_off(tenant.stumbles), _WORTH_WAITING_S)
-        if move.why == _CRASHED or (outcome.error and outcome.tier == Tier.STOPPED != move.source):
-            tenant.failures = 1 if now - tenant.started_at > _STEADY_S else tenant.failures + 1
-            tenant.not_before = now + _back_off(tenant.failures)
-            tenant.error, tenant.revive = outcome.error or tenant.error, True
-            self._wanted[tenant] = None
+        crowded = any(outcomes.is_beside(instance, other) for other in self.census.active)
+        was_guessed = instance.size is None
+        self._settle(instance, outcome, now)
+        refusal = outcomes.judge(move, outcome, crowded, was_guessed, now)
+        if refusal and pool.is_down and not instance.retiring:
+            self._refuse_all(pool, refusal)
 
-    def condemn(self, name: str, why: str, now: float) -> None:
+    def found(self, instance: Instance, outcome: Outcome, now: float) -> None:
+        """Note that somebody else has taken an instance that is not moving to another tier."""
+        if outcome.tier == Tier.RUNNING:
+            instance.arrived_at = instance.last_used = now
+        self._settle(instance, outcome, now)
+
+    def condemn(self, instance: Instance, why: str, now: float) -> None:
         """Note that a server that is not moving has died or hangs.
 
         The next plan clears it away, and a later one starts it again, with back-off.
         """
-        tenant = self.tenants[name]
-        tenant.move = Move(name, tenant.tier, Tier.STOPPED, tenant.gpus, _CRASHED)
-        tenant.error, tenant.moving_since = why, now
-        self._pending.moves.append(tenant.move)
+        instance.error = why
+        self._order_now(instance, Tier.STOPPED, outcomes.CRASHED, now)
 
-    def dismiss(self, name: str, now: float) -> None:
-        """Stop a model that runs on another machine too, unless it is in use here."""
-        tenant = self.tenants[name]
-        if tenant in self.live and tenant.is_idle and not tenant.move:
-            tenant.move = Move(name, tenant.tier, Tier.STOPPED, tenant.gpus, "it runs elsewhere")
-            tenant.moving_since = now
-            self._pending.moves.append(tenant.move)
-            self._wanted.pop(tenant, None)
+    def cut_short(self, instance: Instance, now: float) -> None:
+        """Stop a retiring server without waiting for its last requests."""
+        if instance.retiring and instance.tier and not instance.move:
+            self._order_now(instance, Tier.STOPPED, instance.retiring, now)
 
-    def observe(self, free: Sequence[int], used: Mapping[str, int], epochs: Sequence[int]) -> None:
-        """Take in a reading of each GPU's free bytes, and of the models that it could tell apart.
+    def observe(self, reading: Reading, epochs: Sequence[int], now: float) -> None:
+        """Take in a reading of the GPUs. What no instance explains belongs to other programs.
 
-        `epochs` is a copy of that attribute from before the reading. A GPU on which something has
-        moved since is passed over. What no model explains belongs to other programs.
+        `epochs` is a copy of the memory's from before the reading, and the reading has only the
+        instances that have not moved since.
         """
-        for gpu, total in enumerate(self.totals):
-            here = [tenant for tenant in self.live if gpu in tenant.gpus]
-            if epochs[gpu] != self.epochs[gpu] or any(tenant.move for tenant in here):
-                continue
-            for tenant in here:
-                if tenant.tier == Tier.RUNNING and used.get(tenant.name):
-                    self._settle(tenant, Outcome(tenant.tier, size=used[tenant.name]))
-            ours = sum(used.get(t.name, t.gpu_bytes(t.tier)) for t in here)
-            self.capacity[gpu] = min(total, free[gpu] + ours)
+        for instance, used in reading.used.items():
+            if used and instance.tier == Tier.RUNNING and not instance.move:
+                outcome = Outcome(Tier.RUNNING, size=used)
+                self.memory.settle(instance, outcome, self.limits.host_ram, now)
+        self.memory.observe(reading, epochs)
+        self._touched |= self._unfit
+        self._unfit.clear()
 
-    def plan(self, now: float) -> Plan:
-        """Decide. The moves and admissions that it returns count as made."""
-        plan = self._pending
-        for tenant in list(self._wanted):
-            if tenant.tier == tenant.heading == Tier.STOPPED and (why := self.misfit(tenant.name)):
-                tenant.preload = tenant.revive = False
-                self._refuse_all(tenant, Refusal("no_room", why, _BACK_OFF_S[1]))
-                del self._wanted[tenant]
-            elif not (tenant.queue or tenant.preload or tenant.revive or tenant.model.is_wanted):
-                del self._wanted[tenant]
-            elif tenant.last_used == tenant.arrived_at:  # nobody sends it off before it has served
-                self._admit(tenant, plan, now)
-        planner = Planner(self.live, self.capacity, self.limits, plan, now)
-        for tenant in by_urgency(self._wanted):
-            if tenant.tier < Tier.RUNNING and not tenant.move:
-                may_evict = bool(tenant.queue) or tenant.preload or tenant.model.pin
-                planner.bring_in(tenant, self._largest, may_evict)
-        planner.tidy()
+    def plan(self, now: float, moves: bool = True) -> Plan:
+        """Decide. The moves and admissions that it returns count as made.
+
+        Without `moves`, requests are only admitted to what runs, and all else is put off.
+        """
+        plan, self._pending = self._pending, Plan()
+        while self._alarms and self._alarms[0][0] <= now:
+            moment, _, pool = heapq.heappop(self._alarms)
+            if pool.alarm_at == moment:
+                pool.alarm_at, self._touched[pool] = math.inf, None
+        if not moves:
+            for pool in self._touched:
+                self._admit(pool, plan, now)
+            return plan
+        touched, self._touched = self._touched, {}
+        for pool in touched:
+            if any(each.last_used == each.arrived_at for each in pool.instances.values()):
+                self._admit(pool, plan, now)  # nobody sends it off before it has served
+            self._review(pool, plan, now)
+        touched |= dict.fromkeys(each.pool for each in self._move(touched, plan, now))
         for move in plan.moves:
-            self.live[self.tenants[move.model]] = None
-            self._count_move(self.tenants[move.model])
-        for tenant in self._wanted:
-            self._admit(tenant, plan, now)
-        self._pending = Plan()
+            self._line.discard(move.instance)
+            self.census.file(move.instance)
+            self.memory.count_move(move.instance)
+        for pool in touched:
+            if self._admit(pool, plan, now):
+                self._touched[pool] = None  # its place in the line has changed
+        if self._alarms:
+            plan.wake_by(self._alarms[0][0])
         return plan
 
-    def misfit(self, name: str) -> str | None:
-        """Why the model can never run on this machine, if that is so."""
-        tenant = self.tenants[name]
-        wish, count = tenant.model.gpus, tenant.model.gpu_count
-        if not self.totals or not count:
-            return None
-        room = dict(enumerate(self.totals))
-        for other in self.live:
-            for gpu in other.gpus if other.model.pin and other.tier == Tier.RUNNING else ():
-                room[gpu] -= other.size or 0
-        usable = [gpu for gpu in room if isinstance(wish, int) or gpu in wish]
-        if len(usable) < count:
-            asked = f"{wish} GPUs" if isinstance(wish, int) else f"the GPUs {list(wish)}"
-            return f"{name} needs {asked}, and this machine has {len(room)}."
-        if (most := sorted(room[gpu] for gpu in usable)[-count]) < (tenant.size or 0):
-            return (
-                f"{name} needs {size(tenant.size or 0)} on a GPU, and at most "
-                f"{size(max(most, 0))} can be freed for it. Pin fewer models, or make it smaller."
-            )
-        return None
+    def _move(self, touched: Iterable[Pool], plan: Plan, now: float) -> list[Instance]:
+        """Order this round's moves, and return the instances that were draining before it."""
+        descent = Descent(self.census, self.limits, plan, now)
+        planner = Planner(self.census, self.memory.capacity, self.limits, descent)
 
-    @staticmethod
-    def _is_beside(tenant: Tenant, other: Tenant) -> bool:
-        shares = other is not tenant and not set(tenant.gpus).isdisjoint(other.gpus)
-        return shares and not other.model.pin and max(other.tier, other.heading) >= Tier.PARKED
+        def leaves_line(instance: Instance) -> bool:
+            if not instance.move and not planner.bring_in(instance, self.memory.largest):
+                self._unfit[instance.pool] = None
+                return True
+            return bool(instance.move)
 
-    @staticmethod
-    def _has_place(tenant: Tenant) -> bool:
-        most = tenant.model.concurrency
-        is_open = tenant.tier == tenant.heading == Tier.RUNNING and not tenant.draining
-        return is_open and (most is None or tenant.in_flight < most)
+        self._line.serve(leaves_line)
+        for instance in self.census.active:
+            plan.wake_by(descent.rest(instance))
+        for pool in touched:
+            for instance in pool.instances.values():
+                if instance not in self.census.active:
+                    self._set_alarm(pool, descent.rest(instance))
+        descent.keep_budget()
+        return planner.was_draining
 
-    def _admit(self, tenant: Tenant, plan: Plan, now: float) -> None:
-        while tenant.queue and self._has_place(tenant):
-            plan.admitted.append(ticket := next(iter(tenant.queue)))
-            del tenant.queue[ticket]
-            tenant.in_flight += 1
-            tenant.last_used = now
+    def _review(self, pool: Pool, plan: Plan, now: float) -> None:
+        """Stop its retired servers that are idle, and put the replicas that it wants in line."""
+        for instance in list(pool.retiring):
+            if instance.move:
+                continue
+            if not instance.tier:
+                del pool.retiring[instance]
+            elif not instance.in_flight or instance.tier < Tier.RUNNING:
+                plan.moves.append(instance.order(Tier.STOPPED, instance.retiring or "", now))
+                self.census.file(instance)
+        self._set_alarm(pool, pool.mark_spare(now))
+        wanted = pool.wanted()
+        for instance in list(pool.instances.values()):
+            if instance not in wanted:
+                self._line.discard(instance)
+            elif not instance.tier and (why := self.memory.misfit(instance)):
+                self._line.discard(instance)
+                instance.error, instance.preload, instance.revive = why, False, False
+                if pool.is_down:
+                    self._refuse_all(pool, Refusal("no_room", why, outcomes.LONGEST_PAUSE_S), plan)
+            elif instance.not_before > now:
+                self._line.discard(instance)
+                self._set_alarm(pool, instance.not_before)
+            else:
+                self._line.add(instance)
 
-    def _count_move(self, tenant: Tenant) -> None:
-        for gpu in tenant.gpus:
-            self.epochs[gpu] += 1
+    def _touch(self, name: str) -> Pool:
+        self._touched[pool := self.pools[name]] = None
+        return pool
 
-    def _settle(self, tenant: Tenant, outcome: Outcome) -> None:
-        tenant.tier = outcome.tier
-        if outcome.size is not None and not (outcome.estimated and tenant.size):
-            tenant.size = max(tenant.size or 0, outcome.size)
-            if tenant.size and not outcome.estimated:
-                self._largest = max(self._largest or 0, tenant.size)
-        elif outcome.tier == Tier.RUNNING and tenant.size is None:
-            tenant.size = tenant.claim
-        # The direct path leaves zeros out, so its image may be a small part of the whole.
-        tenant.image_guess = tenant.whole_bytes
-        if tenant.model.can_park or outcome.estimated:
-            likely = self._largest_image or self.limits.host_ram // 2
-            tenant.image_guess = min(tenant.image_guess, likely)
-        if outcome.context is not None:
-            tenant.context = outcome.context
-        if outcome.host is not None:
-            tenant.host = outcome.host
-            self._largest_image = max(self._largest_image, outcome.host)
-        if outcome.tier in (Tier.HOST, Tier.PARKED):
-            tenant.host = tenant.image = tenant.host or tenant.image_bytes
-        elif outcome.tier <= Tier.STORE:
-            tenant.host = 0
-        if outcome.tier == Tier.STOPPED:
-            tenant.gpus, tenant.stumbles, tenant.draining = (), 0, False
-            self.live.pop(tenant, None)
+    def _set_alarm(self, pool: Pool, moment: float) -> None:
+        if moment < pool.alarm_at:
+            pool.alarm_at = moment
+            heapq.heappush(self._alarms, (moment, next(self._order), pool))
 
-    def _arrived(self, tenant: Tenant, source: Tier, now: float) -> None:
-        if source == Tier.STOPPED:
-            tenant.started_at = now
-        # A first start says little about what a swap will cost, unless every swap is a start.
-        if source > Tier.STOPPED or tenant.model.swap == "restart":
-            tenant.swap_s = now - tenant.moving_since
-        tenant.arrived_at = tenant.last_used = now
-        tenant.alone = tenant.preload = tenant.revive = False
-        tenant.error = None
+    def _order_now(self, instance: Instance, target: Tier, why: str, now: float) -> None:
+        self._pending.moves.append(instance.order(target, why, now))
+        self.census.file(instance)
+        self._touched[instance.pool] = None
 
-    def _start_failed(self, tenant: Tenant, why: str, now: float) -> None:
-        tenant.failures += 1
-        tenant.alone = False
-        tenant.not_before = now + _back_off(tenant.failures)
-        tenant.revive, tenant.preload = tenant.revive or tenant.preload, False
-        self._refuse_all(tenant, Refusal("unavailable", why, tenant.not_before - now))
+    def _settle(self, instance: Instance, outcome: Outcome, now: float) -> None:
+        instance.changes += 1
+        self.memory.count_move(instance)
+        self.memory.settle(instance, outcome, self.limits.host_ram, now)
+        self._touched[instance.pool] = None
+        if instance.model.pin:
+            self._touched |= self._unfit
 
-    def _refuse_all(self, tenant: Tenant, refusal: Refusal) -> None:
-        self._pending.refused += [(ticket, refusal) for ticket in tenant.queue]
-        tenant.queue.clear()
-        tenant.error = refusal.message
+    def _change(self, pool: Pool, model: Model) -> None:
+        before, pool.model = pool.model, model
+        if model.fingerprint != before.fingerprint:
+            self._retire(pool, "its settings have changed")
+            pool.size, pool.has_started = model.memory, False
+        elif model.memory != before.memory:
+            pool.size = model.memory
+            for each in pool.instances.values():
+                known = (amount for amount in (model.memory, each.measured) if amount is not None)
+                each.size = max(known, default=each.size)
+                self.census.file(each)
+        for instance in pool.instances.values():
+            instance.model = model
+
+    def _reshare(self, pool: Pool, share: Share) -> None:
+        pool.share = share
+        for instance in [each for each in pool.instances.values() if each.number >= share.most]:
+            self._retire_one(instance, "fewer replicas are enough")
+
+    def _retire(self, pool: Pool, why: str) -> None:
+        for instance in list(pool.instances.values()):
+            self._retire_one(instance, why)
+
+    def _retire_one(self, instance: Instance, why: str) -> None:
+        pool = instance.pool
+        del pool.instances[instance.number]
+        self._line.discard(instance)
+        instance.retiring, instance.asked, instance.spare = why, False, False
+        pool.retiring[instance] = self._touched[pool] = None
+
+    def _admit(self, pool: Pool, plan: Plan, now: float) -> bool:
+        waiting = len(pool.queue)
+        while pool.queue:
+            ticket, first = next(iter(pool.queue.items()))
+            if not (instance := pool.admit(first.conversation, now)):
+                break
+            del pool.queue[ticket]
+            plan.admitted.append((ticket, instance))
+        return len(pool.queue) < waiting
+
+    def _refuse_all(self, pool: Pool, refusal: Refusal, plan: Plan | None = None) -> None:
+        (plan or self._pending).refused.extend((ticket, refusal) for ticket in pool.queue)
+        pool.queue.clear()
+        for instance in pool.instances.values():
+            instance.asked = False

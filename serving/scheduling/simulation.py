@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ckptscope.serving.config import Model
 from ckptscope.serving.scheduling import placement
-from ckptscope.serving.scheduling.planner import Limits
+from ckptscope.serving.scheduling.instance import Instance
 from ckptscope.serving.scheduling.scheduler import Scheduler
-from ckptscope.serving.scheduling.state import Move, Outcome, Refusal, Tier
+from ckptscope.serving.scheduling.state import Limits, Move, Outcome, Refusal, Tier
 
 _NEWS_S = 0.5  # how old a router's view of a machine may be
 
@@ -36,6 +36,8 @@ class Request:
     seconds: float  # that it takes once it is admitted
     wait: float | None = None
     refusal: Refusal | None = None
+    conversation: str | None = None
+    replica: int | None = None  # that served it
 
 
 @dataclass
@@ -109,25 +111,24 @@ class Simulation:
     def _arrive(self, request: Request) -> None:
         node = self._placement.choose(self.servers[request.model].model)
         assert node is not None
-        verdict = self.nodes[node].arrive(request.model, request, self.now)
+        verdict = self.nodes[node].arrive(request.model, request, self.now, request.conversation)
         if isinstance(verdict, Refusal):
             request.refusal = verdict
         elif verdict:
-            self._serve(node, request)
-        else:
-            self._plan(node)
+            self._serve(node, request, verdict)
+        self._plan(node)
 
-    def _serve(self, node: str, request: Request) -> None:
+    def _serve(self, node: str, request: Request, instance: Instance) -> None:
         def leave() -> None:
-            self.nodes[node].leave(request.model, self.now)
+            self.nodes[node].leave(instance, self.now)
             self._plan(node)
 
-        request.wait = self.now - request.arrival
+        request.wait, request.replica = self.now - request.arrival, instance.number
         self._at(self.now + request.seconds, leave)
 
     def _finish(self, node: str, move: Move) -> None:
         self.tally.moves[move.source, move.target] += 1
-        self.nodes[node].finished(move.model, self.outcome(move), self.now)
+        self.nodes[node].finished(move.instance, self.outcome(move), self.now)
         self._plan(node)
 
     def _wake(self, node: str) -> None:
@@ -139,9 +140,9 @@ class Simulation:
         began = time.perf_counter()
         plan = self.nodes[node].plan(self.now)
         self.tally.decision_s.append(time.perf_counter() - began)
-        for ticket in plan.admitted:
+        for ticket, instance in plan.admitted:
             assert isinstance(ticket, Request)
-            self._serve(node, ticket)
+            self._serve(node, ticket, instance)
         for ticket, refusal in plan.refused:
             assert isinstance(ticket, Request)
             ticket.refusal = refusal

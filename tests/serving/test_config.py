@@ -13,7 +13,7 @@ CMD = "models:\n  a:\n    cmd: "
 
 
 def load(tmp_path, text, **options):
-    (path := tmp_path / "m.yaml").write_bytes(text.encode("latin-1"))
+    (path := tmp_path / "m.yaml").write_bytes(text.encode(errors="surrogateescape"))
     return config.load(path, **options)
 
 
@@ -70,8 +70,12 @@ models:
         (HEAD + "listen: 80a", 4, "not an address"),
         (HEAD + "max_queue: 0", 4, "1 or more"),
         (HEAD + "api_keys: ['']", 4, "missing"),
-        (HEAD + "\tttl: 1", 4, "not YAML"),
-        (HEAD + "# \xff", 4, "not text"),
+        (HEAD + "\tttl: 1", 4, "not tabs"),
+        (HEAD + "    ttl:\xa01\n    pin: true", 5, "no-break space"),
+        ("```yaml\n" + HEAD, 1, "fence"),
+        (HEAD + "api_keys: [\u201csecret\u201d]", 4, "typeset quotes"),
+        (HEAD + "    aliases: [gpt\xa04]", 4, "special space"),
+        (HEAD + "# \udcff", 4, "not text"),
         (HEAD + "    memory: 24", 4, "as in 24MiB or 24GiB"),
         (HEAD + "host_ram: 64000", 4, "Give its unit"),
         (HEAD + "max_body: 32", 4, "Give its unit"),

@@ -11,10 +11,11 @@ from aiohttp import web
 @functools.cache
 def _assembled() -> tuple[str, str]:
     """The page and its content security policy."""
-    html, style, script = (
-        resources.files(__name__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
+    html, style, *scripts = (
+        resources.files(__name__).joinpath(name).read_text("utf-8")
+        for name in ("page.html", "page.css", "drawing.js", "asking.js")
     )
+    script = "\n".join(('"use strict";', *scripts))
 
     def source(text: str) -> str:
         return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

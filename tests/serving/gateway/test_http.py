@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import Error
 from ckptscope.serving.config import Config
-from ckptscope.serving.service import check_exposure
+from ckptscope.serving.listening import check_exposure
 from support.gateway import model, text_of
 from support.standin import MIB, wait_for
 

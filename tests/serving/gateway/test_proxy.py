@@ -86,10 +86,14 @@ def test_the_list_has_adapters_and_descriptions_and_no_unlisted_model(gateway):
     [
         ("/upstream/plain", "/upstream/plain/"),
         ("/upstream/plain?q=1", "/upstream/plain/?q=1"),
+        ("/upstream/plain/redirect?to=http://HOST/docs/", "/upstream/plain/docs/"),
+        ("/upstream/plain/redirect?to=https://HOST", "/upstream/plain/"),
         ("/upstream/plain/redirect?to=/docs/", "/upstream/plain/docs/"),
         ("/upstream/plain/redirect?to=/upstream/plain/x", "/upstream/plain/x"),
         ("/upstream/plain/redirect?to=docs/", "docs/"),
         ("/upstream/plain/redirect?to=http://localhost:1/x", "http://localhost:1/x"),
+        ("/redirect?model=plain&to=http://HOST//x", "/x"),
+        ("/redirect?model=alias&to=http://HOST/x", "/upstream/base/x"),
     ],
 )
 def test_a_redirect_leads_back_through_the_gateway(gateway, path, location):

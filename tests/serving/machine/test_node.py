@@ -6,7 +6,7 @@ import pytest
 from ckptscope.errors import Error
 from ckptscope.serving.config import Config, Model
 from ckptscope.serving.exchange import Call
-from ckptscope.serving.machine import node
+from ckptscope.serving.machine import node, watch
 from ckptscope.serving.machine.records import Record, Records, boot
 from support.gateway import SERVER
 
@@ -17,8 +17,8 @@ def own_state_folder(tmp_path, monkeypatch):
 
 
 def test_a_server_that_lives_but_is_no_longer_ready_is_restarted(tmp_path, monkeypatch):
-    monkeypatch.setattr(node, "_WATCH_S", 0.02)
-    monkeypatch.setattr(node, "_PROBE_EVERY_S", 0.05)
+    monkeypatch.setattr(watch, "_WATCH_S", 0.02)
+    monkeypatch.setattr(watch, "_PROBE_EVERY_S", 0.05)
     events, model = [], Model("a", tuple(SERVER), gpus=0)
 
     async def scenario(machine):
@@ -34,16 +34,16 @@ def test_a_server_that_lives_but_is_no_longer_ready_is_restarted(tmp_path, monke
 
     asyncio.run(scenario(node.Node(Config(tmp_path / "m.yaml", {"a": model}), events.append)))
     (crash,) = (event for event in events if event["event"] == "crash")
-    assert crash["error"] == "/health of a no longer gives 200."
+    assert crash["error"].startswith("/health of a no longer gives 200.")
 
 
 def test_records_of_another_boot_or_cut_short_are_dropped_and_newer_ones_refused(tmp_path):
-    records = Records(tmp_path / "m.yaml")
-    records.write(kept := Record("a", "f", 11, 1, boot(), 1, []))
+    records = Records.take(tmp_path / "m.yaml")
+    records.write(kept := Record("a", "f", 11, 1, boot(), 1, [], outside=[], stop_cmd=[]))
     records.write(kept._replace(pid=12, boot="an earlier one"))
     (records.folder / "13.json").write_text('{"version": 1, "mo')
     assert records.left_behind() == [kept] and len([*records.folder.glob("*.json")]) == 1
-    (records.folder / "14.json").write_text(json.dumps({"version": 2}))
+    (records.folder / "14.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(Error, match="a newer ckptscope"):
         records.left_behind()
     records.close()
@@ -52,7 +52,7 @@ def test_records_of_another_boot_or_cut_short_are_dropped_and_newer_ones_refused
 def test_a_later_gateway_knows_version_1_records_and_snapshot_names(tmp_path):
     model = Model("org/chat 7B", ("server", "${PORT}"), env={"A": "1"}, cwd="/srv")
     assert (model.file_name, model.fingerprint) == ("org-chat-7B-4ab8e9d6", "75f3db0adf5d6bd2")
-    records = Records(tmp_path / "m.yaml")
+    records = Records.take(tmp_path / "m.yaml")
     fields = {"model": "a", "fingerprint": "f", "pid": 11, "started": 7, "boot": boot()}
     fields |= {"port": 20001, "gpus": ["GPU-0"], "ready": True, "size": 5, "pins": ["ab"]}
     (records.folder / "11.json").write_text(json.dumps({"version": 1, **fields}))

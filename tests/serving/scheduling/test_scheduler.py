@@ -3,53 +3,16 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from ckptscope.serving.config import Model
+from ckptscope.serving.config import Model, Replicas
+from ckptscope.serving.scheduling.memory import Reading
 from ckptscope.serving.scheduling.placement import Placement, View
-from ckptscope.serving.scheduling.planner import Limits
 from ckptscope.serving.scheduling.scheduler import Scheduler
-from ckptscope.serving.scheduling.simulation import Request, Server, Simulation, skewed_load
-from ckptscope.serving.scheduling.state import Outcome, Plan, Tier
-
-STOPPED, STORE, HOST, PARKED, RUNNING = Tier
-
-
-def server(name, size, image=10, declared=True, **settings):
-    return Server(Model(name, (), memory=size if declared else None, **settings), size, 2, image)
-
-
-class Machine(Simulation):
-    """One on which every move takes a second, and none may overfill a GPU or cut a request."""
-
-    def __init__(self, *servers, gpus=(100,), host_ram=1000, **limits):
-        super().__init__(servers, [gpus], Limits(1, host_ram, **limits), self.begin)
-        self.scheduler, self.log = self.nodes["0"], []
-
-    def begin(self, move):
-        if move.source != move.target:
-            self.log.append((self.now, move.model, move.target))
-            assert not self.scheduler.tenants[move.model].in_flight
-        return 1
-
-    def check(self):
-        for gpu, total in enumerate(self.scheduler.totals):
-            here = [tenant for tenant in self.scheduler.live if gpu in tenant.gpus]
-            assert sum(map(self.really_held, here)) < total
-
-    def really_held(self, tenant):
-        real = self.servers[tenant.name]
-        return {RUNNING: real.size, PARKED: real.context}.get(max(tenant.tier, tenant.heading), 0)
-
-    def serve(self, *requests):
-        requests = [each if isinstance(each, Request) else Request(*each) for each in requests]
-        self.run(requests, self.check)
-        return [request.wait for request in requests]
-
-    def in_order(self, names):
-        self.serve(*((name, self.now + 20 * at, 1) for at, name in enumerate(names, 1)))
-        return {name: tenant.tier for name, tenant in self.scheduler.tenants.items()}
+from ckptscope.serving.scheduling.simulation import Request, skewed_load
+from ckptscope.serving.scheduling.state import Limits, Outcome, Plan
+from support.simulated import HOST, PARKED, RUNNING, STOPPED, STORE, Machine, server
 
 
 def test_as_many_stay_as_fit_and_the_least_recently_used_leaves():
@@ -89,7 +52,7 @@ def test_the_coldest_image_leaves_a_full_host(has_store, snapshot, floor):
     machine = Machine(*servers, host_ram=130, has_store=has_store)
     ahead = STORE if floor == STORE else PARKED  # so that d's way out need not wait for a disk
     assert machine.in_order("abcd") == {"a": floor, "b": ahead, "c": PARKED, "d": RUNNING}
-    assert sum(tenant.host for tenant in machine.scheduler.live) <= 130
+    assert sum(each.host for each in machine.scheduler.census.live) <= 130
 
 
 def test_an_image_known_to_exceed_the_budget_goes_straight_to_the_store():
@@ -159,7 +122,13 @@ def test_models_spread_over_gpus_and_one_may_span_them():
     machine = Machine(*servers, gpus=(100, 100))
     assert machine.in_order("ab") == {"a": RUNNING, "b": RUNNING, "w": STOPPED, "n": STOPPED}
     assert machine.in_order("wn") == {"a": PARKED, "b": PARKED, "w": RUNNING, "n": RUNNING}
-    assert [t.gpus for t in machine.scheduler.tenants.values()] == [(0,), (1,), (0, 1), (1,)]
+    pools = machine.scheduler.pools.values()
+    assert [pool.instance(0).gpus for pool in pools] == [
+        (0,),
+        (1,),
+        (0, 1),
+        (1,),
+    ]
 
 
 def test_queues_and_concurrency_are_bounded():
@@ -171,71 +140,69 @@ def test_queues_and_concurrency_are_bounded():
 def scheduler_with_a_running():
     models = [Model("a", (), memory=40, keep=False), Model("b", (), keep=False)]
     scheduler = Scheduler(models, [100], Limits(1, 1000))
-    scheduler.adopt("a", (0,), Outcome(RUNNING, size=40), 0)
-    return scheduler
+    return scheduler, scheduler.adopt(models[0], (0,), Outcome(RUNNING, size=40), 0, True)
 
 
 def test_a_crashed_server_restarts_ever_more_slowly():
-    scheduler, now, pauses = scheduler_with_a_running(), 0, []
+    (scheduler, a), now, pauses = scheduler_with_a_running(), 0, []
     for _ in range(9):
-        scheduler.condemn("a", "It died.", now)
+        scheduler.condemn(a, "It died.", now)
         assert [move.target for move in scheduler.plan(now).moves] == [STOPPED]
-        scheduler.finished("a", Outcome(STOPPED), now)
+        scheduler.finished(a, Outcome(STOPPED), now)
         pauses.append(scheduler.plan(now).wake_at - now)
         if pauses[-1] > 5:
             assert "It died." in scheduler.arrive("a", "request", now).message
         now += pauses[-1]
         assert [move.why for move in scheduler.plan(now).moves] == ["restart"]
-        scheduler.finished("a", Outcome(RUNNING), now)
+        scheduler.finished(a, Outcome(RUNNING), now)
     assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
 
 
 def test_a_first_start_that_fails_beside_others_gets_one_try_alone():
-    scheduler, moves = scheduler_with_a_running(), []
+    (scheduler, _), moves = scheduler_with_a_running(), []
     scheduler.arrive("b", "request", 10)
     while (plan := scheduler.plan(10)).moves:
         (move,) = plan.moves
         moves.append((move.model, move.target))
         failed = Outcome(STOPPED, error="It ended.")
         outcome = failed if move.model == "b" else Outcome(move.target, context=2)
-        scheduler.finished(move.model, outcome, 10)
+        scheduler.finished(move.instance, outcome, 10)
     assert moves == [("b", RUNNING), ("a", PARKED), ("a", HOST), ("b", RUNNING)]
     assert [(ticket, why.message) for ticket, why in plan.refused] == [("request", "It ended.")]
 
 
-def test_a_spare_server_is_stopped_once_it_is_idle_and_stays_so():
-    scheduler = scheduler_with_a_running()
+def test_an_unloaded_server_is_stopped_once_it_is_idle_and_stays_so():
+    scheduler, a = scheduler_with_a_running()
     scheduler.arrive("a", "request", 1)
-    scheduler.dismiss("a", 1)
+    scheduler.unload("a")
     assert not scheduler.plan(1).moves
-    scheduler.leave("a", 2)
-    scheduler.dismiss("a", 2)
+    scheduler.leave(a, 2)
     assert [move.target for move in scheduler.plan(2).moves] == [STOPPED]
-    scheduler.finished("a", Outcome(STOPPED), 3)
+    scheduler.finished(a, Outcome(STOPPED), 3)
     assert scheduler.plan(3) == Plan()
 
 
 def test_what_other_programs_hold_is_not_given_away():
-    scheduler = scheduler_with_a_running()
-    scheduler.observe([10], {"a": 45}, list(scheduler.epochs))
-    assert scheduler.capacity == [55] and scheduler.tenants["a"].size == 45
-    stale = list(scheduler.epochs)
+    scheduler, a = scheduler_with_a_running()
+    scheduler.observe(Reading([10], {a: 45}), list(scheduler.memory.epochs), 1)
+    assert scheduler.memory.capacity == [55] and a.size == 45
+    stale = list(scheduler.memory.epochs)
     scheduler.arrive("b", "request", 10)
     assert [(move.model, move.target) for move in scheduler.plan(10).moves] == [("a", PARKED)]
-    scheduler.finished("a", Outcome(PARKED, context=2), 11)
-    scheduler.observe([10], {}, stale)
-    assert scheduler.capacity == [55]
+    scheduler.finished(a, Outcome(PARKED, context=2), 11)
+    scheduler.observe(Reading([10], {}), stale, 11)
+    assert scheduler.memory.capacity == [55]
 
 
 def test_a_withdrawn_request_ends_the_drain_that_it_caused():
-    scheduler = scheduler_with_a_running()
-    scheduler.tenants["b"].size = 80
-    assert scheduler.arrive("a", "first", 10) is True
+    scheduler, a = scheduler_with_a_running()
+    scheduler.pools["b"].size = 80
+    assert scheduler.arrive("a", "first", 10) is a
     scheduler.arrive("b", "impatient", 10)
     scheduler.plan(10)
-    assert scheduler.arrive("a", "second", 11) is False
+    assert scheduler.arrive("a", "second", 11) is None
     scheduler.withdraw("b", "impatient")
-    assert scheduler.plan(12).admitted == ["second"]
+    assert scheduler.plan(12).admitted == [("second", a)]
 
 
 class Unreliable(Machine):
@@ -259,11 +226,13 @@ SERVERS = st.fixed_dictionaries(
         "resident": st.sampled_from([False, False, True]),
         "ttl": st.sampled_from([2, float("inf")]),
         "concurrency": st.sampled_from([None, 1]),
+        "replicas": st.sampled_from([Replicas(0, 1), Replicas(0, 3), Replicas(2, 2)]),
+        "priority": st.sampled_from([0, 0, 5]),
     }
 )
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=120, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(
     st.lists(SERVERS, min_size=2, max_size=9),
     st.integers(1, 400),
@@ -279,7 +248,7 @@ def test_every_request_is_answered_and_nothing_is_overfilled(fields, ram, store,
     requests = list(skewed_load(list(machine.servers), 1, 60, 1, seed))
     machine.serve(*requests)
     assert all(r.wait is not None or (kind is Unreliable and r.refusal) for r in requests)
-    assert sum(tenant.host for tenant in machine.scheduler.live) <= ram
+    assert sum(each.host for each in machine.scheduler.census.live) <= ram
 
 
 def test_a_request_goes_where_its_model_is_warmest_and_cold_models_spread():

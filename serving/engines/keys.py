@@ -1,0 +1,44 @@
+"""The key that guards a server's own port, so that nobody can go round the gateway."""
+
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptscope.serving.config import Model
+from ckptscope.serving.engines.known import Engine, identify
+
+RANDOM_KEY = re.compile("ckpt-[0-9a-f]{48}")
+
+_KEY_FLAG = re.compile(r"--api[-_]key")
+
+
+class Guard(NamedTuple):
+    """The key to send to a server, and what to add to its start so that it asks for that."""
+
+    key: str | None = None
+    words: Sequence[str] = ()
+    variables: Mapping[str, str] = {}
+
+
+def guard(model: Model, environment: Mapping[str, str]) -> Guard:
+    """Return the model's `api_key`, or a random one for a known engine that was given none."""
+    engine = identify(model.cmd)
+    if model.api_key == "" or not engine or _has_own_key(engine, model, environment):
+        return Guard(model.api_key or None)
+    key = model.api_key or f"ckpt-{secrets.token_hex(24)}"
+    if engine.key_variable:
+        return Guard(key, variables={engine.key_variable: key})
+    return Guard(key, words=(f"--api-key={key}",))
+
+
+def _has_own_key(engine: Engine, model: Model, environment: Mapping[str, str]) -> bool:
+    if environment.get(engine.key_variable or "") or any(map(_KEY_FLAG.match, model.cmd)):
+        return True
+    files = [word.partition("=")[2] for word in model.cmd if word.startswith("--config=")]
+    files += [model.cmd[at + 1] for at, word in enumerate(model.cmd[:-1]) if word == "--config"]
+    paths = [Path(model.cwd, file) for file in files]
+    readable = (path for path in paths if path.is_file() and os.access(path, os.R_OK))
+    return any(re.search(rb"(?m)^api[-_]key\s*:", path.read_bytes()) for path in readable)

@@ -1,0 +1,184 @@
+"""Starting a server, afresh or from its snapshot, and finding out what it takes of the GPUs."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import BinaryIO
+
+from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.errors import NotCuda
+from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.errors import Error
+from ckptscope.serving.config import PID, PORT
+from ckptscope.serving.machine import environment, gpus, ports, process, snapshots, swapping
+from ckptscope.serving.machine.records import Record, boot
+from ckptscope.serving.machine.server import PROBE_S, Server
+from ckptscope.serving.scheduling.state import Outcome, Tier
+from ckptscope.text import printable
+
+_POLL_S = 0.05
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|\bOOM\b|free memory|failed to alloc", re.I)
+
+
+def start(server: Server, uuids: list[str]) -> Outcome:
+    """Start it on those GPUs, or go on with a start that another gateway began."""
+    model, site = server.model, server.site
+    before = nvml.gpus()
+    store = site.config.store
+    saved = snapshots.Saved(store, model) if store and model.snapshot else None
+    if server.record:
+        before, saved = [], None
+    else:
+        _launch(server, saved, uuids)
+    with server.timing("load"):
+        _await_ready(server)
+    server.tier = Tier.RUNNING
+    server.allow(model.start_timeout + PROBE_S)
+    server.find_detached()
+    outcome = _measure(server, uuids, before)
+    server.parks = model.can_park and not outcome.estimated
+    if saved and server.child:
+        _save(server, saved)
+    assert server.record
+    server.note(server.record._replace(ready=True, size=outcome.size))
+    return outcome
+
+
+def _note(
+    server: Server, pid: int, port: int, uuids: list[str], key: str | None, mark: str | None = None
+) -> None:
+    model = server.model
+    record = Record(
+        model.name, model.fingerprint, pid, procfs.start_time(pid) or 0, boot(), port, uuids
+    )
+    stop_cmd = [word.replace(PORT, str(port)).replace(PID, str(pid)) for word in model.stop_cmd]
+    record = record._replace(stop_cmd=stop_cmd, stop_timeout=model.stop_timeout, cwd=model.cwd)
+    server.note(record._replace(log=str(server.log), key=key, mark=mark))
+
+
+def _open_log(server: Server) -> BinaryIO:
+    assert server.log
+    try:
+        server.log.parent.mkdir(0o700, parents=True, exist_ok=True)
+        return server.log.open("ab")
+    except OSError as error:
+        server.site.notice(
+            f"{server.model.name} runs without a log. Cannot write {server.log}: {error.strerror}."
+        )
+        return open(os.devnull, "wb")
+
+
+def _launch(server: Server, saved: snapshots.Saved | None, uuids: list[str]) -> None:
+    model, site = server.model, server.site
+    server.log = site.logs.take(model.file_name)
+    with suppress(OSError):
+        server.log_start = server.log.stat().st_size
+    port = ports.take()
+    try:
+        if saved and _restore(server, saved, port, uuids):
+            return
+        server.allow(model.start_timeout + PROBE_S)
+        how = environment.launch(model, site, port, uuids)
+        if not os.path.isdir(model.cwd):
+            raise Error(f"Its `cwd`, {printable(model.cwd)}, is not a folder. Correct that.")
+        preload.check_program(how.words, how.env.get("PATH"), model.cwd)
+
+        def note(pid: int) -> None:
+            _note(server, pid, port, uuids, how.key, how.mark)
+
+        with _open_log(server) as output:
+            server.child = process.spawn(how.words, how.env, model.cwd, output, note)
+    finally:
+        if not server.record:
+            ports.release(port)
+
+
+def _restore(server: Server, saved: snapshots.Saved, port: int, uuids: list[str]) -> bool:
+    assert server.log
+    server.allow(max(server.model.start_timeout, swapping.DISK_S))
+    try:
+        with server.timing("snapshot"):
+            pid = saved.start(port, uuids, server.log)
+    except Error as error:
+        if error.code == "no_room" or server.unwanted.is_set():
+            raise
+        server.site.notice(f"{server.model.name} starts afresh, not from its snapshot. {error}")
+        return False
+    if pid is None:
+        del server.steps["snapshot"]
+        return False
+    key = procfs.variable(pid, environment.SERVER_KEY) or server.model.api_key or None
+    _note(server, pid, port, uuids, key)
+    return True
+
+
+def _save(server: Server, saved: snapshots.Saved) -> None:
+    assert server.record
+    server.allow(max(server.model.start_timeout, swapping.DISK_S))
+    try:
+        with server.timing("save"):
+            saved.save(server.record.pid, server.record.port)
+    except Error as error:
+        server.site.notice(f"{server.model.name} runs without a snapshot. {error}")
+
+
+def _await_ready(server: Server) -> None:
+    model, site, began = server.model, server.site, time.monotonic()
+    while True:
+        server.allow(4 * PROBE_S)  # for one look; the start's own limit is kept below
+        is_ready = not site.is_paused and server.answers(min(PROBE_S, model.start_timeout))
+        server.is_paused = False  # before the look at the site, which sets its flag before it looks
+        if site.is_paused:
+            server.is_paused = True
+            time.sleep(_POLL_S)
+            continue
+        if is_ready:
+            return
+        if death := server.death():
+            lacks_room = _OUT_OF_MEMORY.search("\n".join(server.last_lines[-12:]))
+            raise Error(death, code="no_room" if lacks_room else None)
+        if time.monotonic() - began > model.start_timeout:
+            raise Error(
+                f"{model.ready or 'Its port'} did not give 200 within {model.start_timeout:g} s. "
+                f"Check `ready`, or raise `start_timeout`.{server.last_words()}"
+            )
+        if server.unwanted.wait(_POLL_S) or site.closing.is_set():
+            raise Error("It is no longer wanted.")
+
+
+def _measure(server: Server, uuids: Sequence[str], before: Sequence[nvml.Gpu]) -> Outcome:
+    try:
+        outcome = swapping.measure(server, swapping.job(server))
+    except NotCuda:
+        return _measure_from_outside(server, uuids, before)
+    if outcome.size is None and uuids:
+        # Its context's size will be unknown too, so that must not stay behind.
+        return outcome._replace(size=_fall(before, nvml.gpus(), uuids) or None, estimated=True)
+    return outcome
+
+
+def _fall(before: Sequence[nvml.Gpu], after: Sequence[nvml.Gpu], uuids: Sequence[str]) -> int:
+    free = {gpu.uuid: gpu.free_bytes or 0 for gpu in after}
+    falls = ((gpu.free_bytes or 0) - free.get(gpu.uuid, 0) for gpu in before if gpu.uuid in uuids)
+    return max(0, *falls, 0)
+
+
+def _measure_from_outside(
+    server: Server, uuids: Sequence[str], before: Sequence[nvml.Gpu]
+) -> Outcome:
+    """A container's client has no CUDA process in its tree. Its engine is whatever came to its GPUs
+    during the start and is no other server's."""
+    assert server.record
+    after = [gpu for gpu in nvml.gpus() if gpu.uuid in uuids]
+    known = {pid for gpu in before for pid in gpu.used_by}
+    owners = gpus.owners(list(server.site.servers), after)
+    listed = [pid for gpu in after for pid in gpu.used_by]
+    new = [pid for pid in listed if pid not in known and owners.get(pid, server) is server]
+    if before and new:
+        server.note(server.record._replace(outside=new))
+        return Outcome(Tier.RUNNING, size=gpus.used_by([server], after)[server], unreachable=True)
+    if not listed and (fall := _fall(before, after, uuids)) > gpus.NOISE:
+        return Outcome(Tier.RUNNING, size=fall, estimated=True, unreachable=True)
+    return Outcome(Tier.RUNNING, size=0)
