@@ -81,7 +81,8 @@ def check_shared(views, expected=None):
         digests = {view.digest() for view in views}
         assert len(digests) == 1 and expected in (None, *digests)
         writer.scribble()
-        assert (expected := writer.digest()) not in digests
+        expected = writer.digest()
+        assert expected not in digests
     assert {view.digest() for view in views} == {expected}
     return expected
 
