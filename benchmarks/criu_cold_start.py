@@ -38,8 +38,8 @@ from typing import Any
 from timing import spread
 
 import ckptscope
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel
 from ckptscope.snapshots.criu import program
 from ckptscope.text import GIB, MIB, parse_size, size
 
@@ -148,7 +148,7 @@ def disk_seconds(folder: Path, in_flight: int) -> float:
 
 
 def direct_says(pid: int, phase: str) -> str:
-    shim = control.ask_shim(pid)
+    shim = channel.ask(pid)
     if not shim or not (did := shim.direct.outcomes.get(phase)):
         return "no direct path"
     return did.why_not or f"direct: {size(did.moved_bytes)} moved in {did.duration_ns / 1e9:.2f} s"

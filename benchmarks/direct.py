@@ -27,10 +27,9 @@ from typing import Any, NamedTuple
 
 from timing import act, spread
 
-from ckptscope.checkpoint.accelerator import preload
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel, orders, preload
 from ckptscope.experiments.measure.workload import Workload, measure_ceilings
 from ckptscope.text import GIB, MIB, size
 
@@ -54,25 +53,25 @@ class Subject:
         self.pid, self.change, self.verify = pid, change, verify
         self._own_bytes = procfs.memory_bytes(pid, "RssAnon")
 
-    def tell(self, **orders: int) -> Any:
+    def tell(self, *given: orders.Order) -> Any:
         """Return the shim's status once its background work is over."""
-        status = control.ask_shim(self.pid, {name: str(value) for name, value in orders.items()})
+        status = channel.ask(self.pid, *given)
         while status and status.busy:
             time.sleep(0.01)
-            status = control.ask_shim(self.pid)
+            status = channel.ask(self.pid)
         return status
 
     def cycle(self, start: str = "kept", park: bool = False) -> Cycle:
         """`start` is "kept", "cold" or "prepared"."""
         if start != "kept":
-            self.tell(PREPARE=0)
+            self.tell(orders.RELEASE)
         if start == "prepared":
-            assert not (why := self.tell(COPY_AHEAD=1).direct.why_not_copied), why
+            self.tell(orders.COPY_AHEAD)
         self.change()
         began = time.perf_counter()
         act(self.pid, Action.LOCK, *([] if park else [Action.CHECKPOINT]))
         if park:
-            assert not (why := self.tell(PARK=1).direct.why_not_parked), why
+            self.tell(orders.PARK)
         out_s = time.perf_counter() - began
         host_bytes = procfs.memory_bytes(self.pid, "RssAnon") - self._own_bytes
         in_s = act(self.pid, Action.RESTORE, Action.UNLOCK)
@@ -191,7 +190,7 @@ def engine(with_stock: bool = False) -> None:
             flush=True,
         )
         if with_stock:
-            subject.tell(CKPTSCOPE_FAST=0)
+            subject.tell(orders.Order("CKPTSCOPE_FAST", "0"))
             subject.measure("stock", repeat=1, start="cold")
 
 

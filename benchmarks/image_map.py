@@ -13,7 +13,7 @@ import sys
 import time
 
 from ckptscope import Process, text
-from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.shim import preload
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.tracer import host
 

@@ -19,10 +19,10 @@ from statistics import median
 
 from timing import act, spread
 
-from ckptscope.checkpoint.accelerator import attach, preload, prepare
-from ckptscope.checkpoint.accelerator.options import Options
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import attach, orders, preload, prepare
+from ckptscope.checkpoint.shim.options import Options
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.text import GIB, MIB, parse_size
 
@@ -87,7 +87,7 @@ def zeros(size: str = "32GiB", repeat: str = "3") -> None:
             ("3/4 zeros, skip-zeros", 0.75, {}, int(repeat)),
             ("3/4 zeros, stock", 0.75, {"CKPTSCOPE_FAST": "0"}, int(repeat)),
         ):
-            attach.shim_status(workload.pid, settings)
+            attach.shim_status(workload.pid, *orders.settings(settings))
             seconds, peaks = list[float](), list[float]()
             for _ in range(runs):
                 workload.refill(zero_share)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from timing import act
 
-from ckptscope.checkpoint.accelerator import preload
 from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.checkpoint.shim import preload
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.text import parse_size
 from ckptscope.tracer import recording

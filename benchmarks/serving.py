@@ -17,9 +17,9 @@ from typing import Any
 
 from timing import act, spread
 
-from ckptscope.checkpoint.accelerator import attach, prepare
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import attach, prepare
 
 
 def compare(engine: subprocess.Popen[str], repeat: int) -> None:

@@ -12,8 +12,8 @@ from statistics import median
 
 from timing import act, spread
 
-from ckptscope.checkpoint.accelerator import attach, preload, prepare
 from ckptscope.checkpoint.driver.protocol import Action
+from ckptscope.checkpoint.shim import attach, orders, preload, prepare
 from ckptscope.experiments.measure.sweep import all_cores, confine
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.text import parse_size
@@ -23,7 +23,7 @@ RANKS = 8
 
 def together(ranks: list[Workload], fast: bool) -> float:
     for rank in ranks:
-        attach.shim_status(rank.pid, {"CKPTSCOPE_FAST": str(int(fast))})
+        attach.shim_status(rank.pid, orders.Order("CKPTSCOPE_FAST", str(int(fast))))
         rank.refill()
     with ThreadPoolExecutor(len(ranks)) as pool:
         began = time.perf_counter()

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from timing import act
 
-from ckptscope.checkpoint.accelerator import attach, preload, prepare
-from ckptscope.checkpoint.accelerator.options import Options
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import attach, orders, preload, prepare
+from ckptscope.checkpoint.shim.options import Options
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.text import MIB, parse_size
 
@@ -24,7 +24,7 @@ def footprint(workload: Workload) -> dict[str, int]:
     """After a plain fast cycle at one size, so that two of them can be compared."""
     pid = workload.pid
     workload.resize(8 * MIB)
-    attach.shim_status(pid, Options().settings())
+    attach.shim_status(pid, *orders.settings(Options().settings()))
     act(pid, *Action)
     prepare.await_background(pid)
     prepare.drop_buffer(pid)
@@ -59,9 +59,9 @@ def main(folder: str, cycles: str = "200", largest: str = "256MiB") -> None:
             if rng.random() < 0.5:
                 workload.resize(rng.randrange(1, limit))
             workload.refill(rng.choice((0.0, 0.5, 0.99)))
-            attach.shim_status(workload.pid, modes[mode])
+            attach.shim_status(workload.pid, *orders.settings(modes[mode]))
             if mode == "prepared":  # too small or too large, and perhaps not finished in time
-                attach.shim_status(workload.pid, {"PREPARE": str(rng.randrange(1, 4 * limit))})
+                attach.shim_status(workload.pid, orders.prepare(rng.randrange(1, 4 * limit)))
             act(workload.pid, *Action)
             assert workload.wrong_words() == 0, mode
             out, back = attach.shim_status(workload.pid).outcomes.values()

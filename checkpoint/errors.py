@@ -15,6 +15,18 @@ class Refused(Error):
     code = "refused"
 
 
+class WrongState(Refused):
+    """The process is not in a state that allows this. Nothing was changed."""
+
+    code = "wrong_state"
+
+
+class Damaged(Refused):
+    """A file of a store is missing, cut short or changed."""
+
+    code = "damaged"
+
+
 class Cancelled(Error):
     """The operation was told to stop, and has undone what it began."""
 

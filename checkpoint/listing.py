@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptscope.checkpoint.admission import needs
-from ckptscope.checkpoint.driver import control, glance, service
+from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import NoProcess
 from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.checkpoint.shim import channel, glance
 from ckptscope.checkpoint.transition import parallel
 from ckptscope.errors import Error
 
@@ -68,7 +69,7 @@ def _describe(client: Client, gpus: Sequence[nvml.Gpu]) -> ProcessInfo:
     if shim and shim.direct.enabled:
         mode: str | None = "direct"
     else:
-        mode = "fast" if shim and shim.fast else "loaded" if control.is_loaded(pid) else None
+        mode = "fast" if shim and shim.fast else "loaded" if channel.is_loaded(pid) else None
     total = sum(needed.values())
     if needed and need.loose:  # the whole of it is charged to each GPU that may be the one
         total = max(needed.values())

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from threading import Event
     from typing import Any
 
-    from ckptscope.checkpoint.accelerator.prepare import Prepared
-    from ckptscope.checkpoint.accelerator.status import Status
     from ckptscope.checkpoint.driver.devicemap import DeviceMap
+    from ckptscope.checkpoint.shim.overview import Status
+    from ckptscope.checkpoint.shim.prepare import Prepared
     from ckptscope.checkpoint.transition.result import Result
 
 
@@ -42,7 +42,7 @@ class Process:
 
     def state(self) -> State:
         """Return the process's state within a second, even while it is in the middle of a step."""
-        from ckptscope.checkpoint.driver import glance
+        from ckptscope.checkpoint.shim import glance
 
         return glance.state(self._client)
 
@@ -128,8 +128,8 @@ class Process:
         A process that lacks the shim gets it through Frida, which needs the `attach` extra and the
         right to ptrace it. The options are those of `launch`.
         """
-        from ckptscope.checkpoint.accelerator import boosting
-        from ckptscope.checkpoint.accelerator.options import Options
+        from ckptscope.checkpoint.shim import boosting
+        from ckptscope.checkpoint.shim.options import Options
 
         self._client.check_same_process()
         options = Options(
@@ -148,7 +148,7 @@ class Process:
         `size` is the bytes to prepare for; by default it is the process's GPU memory now. With
         `release`, the host memory that was prepared or kept is given back instead.
         """
-        from ckptscope.checkpoint.accelerator import prepare
+        from ckptscope.checkpoint.shim import prepare
 
         self._client.check_same_process()
         if release:
@@ -157,10 +157,10 @@ class Process:
 
     def status(self) -> Status:
         """Return what the accelerator did in the last checkpoint and restore, or why not."""
-        from ckptscope.checkpoint.accelerator import status
+        from ckptscope.checkpoint.shim import overview
 
         self._client.check_same_process()
-        return status.read(self.pid)
+        return overview.read(self.pid)
 
     @contextmanager
     def _transition(self, verb: str, **how: Any) -> Iterator[Transition]:

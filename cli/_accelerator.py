@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ckptscope.checkpoint.accelerator.options import Options
+from ckptscope.checkpoint.shim.options import Options
 from ckptscope.cli import _arguments
 from ckptscope.errors import UsageError
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ckptscope.analysis.replay import Command
+from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.driver import devicemap
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.driver.results import not_running
 from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.transition.runner import Transition

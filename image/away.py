@@ -13,9 +13,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptscope.checkpoint.accelerator import preload
-from ckptscope.checkpoint.driver import control, store
 from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.shim import channel, orders, preload
+from ckptscope.checkpoint.shim.status import ShimStatus
 from ckptscope.errors import Error
 from ckptscope.image.memory import Memory
 from ckptscope.snapshots import formats
@@ -60,7 +60,7 @@ def _room_of(patch_length: int) -> int:
 class Away:
     """What is away from one process. Reads and writes return False if it has gone back."""
 
-    def __init__(self, pid: int, memory: Memory, shim: control.ShimStatus | None) -> None:
+    def __init__(self, pid: int, memory: Memory, shim: ShimStatus | None) -> None:
         self._pid, self._memory = pid, memory
         self._places = 0
         self._regions: list[_Region] = []
@@ -80,22 +80,21 @@ class Away:
             raise self._unreadable()
         return data
 
-    def _read_table(self, shim: control.ShimStatus) -> None:
+    def _read_table(self, shim: ShimStatus) -> None:
         table = shim.direct.table_address
         version, count, self._places, *patches = TABLE.unpack(self._read(table, TABLE.size))
         if version != VERSION:
             raise self._unreadable()
         entries = self._read(table + TABLE.size, count * REGION.size)
         self._regions = sorted(map(_Region._make, REGION.iter_unpack(entries)))
-        stored = store.parse(shim.fields)
-        self._store = Path(f"/proc/{self._pid}/root{stored.folder if stored else ''}", "chunks")
+        self._store = Path(f"/proc/{self._pid}/root{shim.store.folder}", "chunks")
         log, at, self._patches = self._read(*patches), 0, []
         while at + PATCH.size <= len(log):
             address, length = PATCH.unpack_from(log, at)
             self._patches.append((address, bytes(log[at + PATCH.size :][:length])))
             at += _room_of(length)
 
-    def refresh(self, shim: control.ShimStatus | None) -> bool:
+    def refresh(self, shim: ShimStatus | None) -> bool:
         """Learn of edits that others have made. Return whether the same memory is still away."""
         if not (before := self._regions):
             return True
@@ -179,8 +178,10 @@ class Away:
                 f"Nothing was changed. Resume process {self._pid}, suspend it, and edit the rest."
             )
         for at, patch in patches:
-            shim = control.ask_shim(self._pid, {"PATCH": f"{at}:{patch.hex()}"})
-            if not shim or shim.direct.why_not_patched:
+            try:
+                if not channel.ask(self._pid, orders.patch(at, patch)):
+                    return False
+            except channel.OrderFailed:
                 return False
             self._patches.append((at, patch))
         return True

@@ -10,9 +10,9 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel
 from ckptscope.errors import Error
 from ckptscope.image.memory import Memory
 from ckptscope.text import MIB
@@ -101,7 +101,7 @@ def _noted(memory: Memory, areas: Sequence[_Area], candidates: Sequence[_Area]) 
 
 
 def from_shim(pid: int) -> Bounds | None:
-    status = Client(pid).shim() if control.is_loaded(pid) else None
+    status = channel.ask_by(Client(pid)) if channel.is_loaded(pid) else None
     if status and status.staging_bytes:
         return Bounds(status.staging_address, status.staging_bytes, "shim")
     return None

@@ -3,13 +3,13 @@
 import bisect
 from collections.abc import Iterator
 
-from ckptscope.checkpoint.driver import store
+from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.control import ShimStatus
-from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.driver.results import no_image
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.shim import channel, store
+from ckptscope.checkpoint.shim.status import ShimStatus
 from ckptscope.errors import Error
 from ckptscope.image.away import CHUNK, Away
 from ckptscope.image.base import Allocation, Source
@@ -20,7 +20,7 @@ from ckptscope.interrupts import Deferred
 
 def _is_evicted(shim: ShimStatus | None) -> bool:
     """A staging buffer that has gone to a store reads as zeros until it is mapped back."""
-    return bool(shim and (stored := store.parse(shim.fields)) and stored.staging_bytes)
+    return bool(shim and shim.store.staging_bytes)
 
 
 class LiveImage(Source):
@@ -30,8 +30,8 @@ class LiveImage(Source):
         self._client = Client(pid)
         self.pid = self._client.pid
         with holding([self.pid]):  # so that its parts belong to one checkpoint
-            shim = self._client.shim()
-            self._state = self._client.refined(self._client.state(), shim)
+            shim = channel.ask_by(self._client)
+            self._state = channel.refined(self._client.state(), shim)
             if self._state not in (State.CHECKPOINTED, State.PARKED):
                 raise no_image(self.pid, self._state)
             self._memory = Memory(self.pid)
@@ -91,8 +91,8 @@ class LiveImage(Source):
                 raise self._gone("read")
 
     def _is_still_there(self) -> bool:
-        shim = self._client.shim()
-        state = self._client.refined(self._client.state(), shim)
+        shim = channel.ask_by(self._client)
+        state = channel.refined(self._client.state(), shim)
         return state == self._state and not _is_evicted(shim) and self._away.refresh(shim)
 
     def confirm(self) -> None:

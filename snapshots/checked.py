@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ckptscope.checkpoint.errors import Damaged
 from ckptscope.checkpoint.host import folders
 from ckptscope.files import replacing
 from ckptscope.snapshots import checksums
-from ckptscope.snapshots.errors import Damaged
 from ckptscope.snapshots.progress import Progress
 from ckptscope.snapshots.record import File
 

@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ckptscope.checkpoint.errors import Damaged
 from ckptscope.snapshots import formats
-from ckptscope.snapshots.errors import Damaged
 from ckptscope.snapshots.progress import Progress, in_parallel
 from ckptscope.snapshots.record import File
 

@@ -4,12 +4,6 @@ from ckptscope.checkpoint.errors import Refused
 from ckptscope.errors import Error
 
 
-class Damaged(Refused):
-    """A file of the store is missing, cut short or changed."""
-
-    code = "damaged"
-
-
 class Mismatch(Refused):
     """This machine, or this version of ckptscope, cannot run the snapshot."""
 

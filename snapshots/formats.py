@@ -7,7 +7,8 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from ckptscope.snapshots.errors import Damaged, Mismatch
+from ckptscope.checkpoint.errors import Damaged
+from ckptscope.snapshots.errors import Mismatch
 from ckptscope.text import printable
 
 VERSION = 1

@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from ckptscope.checkpoint.driver.protocol import SHIM_LIBRARY
 from ckptscope.checkpoint.host import folders
+from ckptscope.checkpoint.shim.channel import LIBRARY
 from ckptscope.files import replacing
 from ckptscope.snapshots import checksums, formats
 from ckptscope.snapshots.progress import ignore
@@ -18,7 +18,7 @@ _PART = "shim-"
 
 def carry(needed: Iterable[str], draft: Path) -> None:
     """Copy each of the needed files that is a shim into the draft."""
-    for number, path in enumerate(p for p in needed if os.path.basename(p) == SHIM_LIBRARY):
+    for number, path in enumerate(p for p in needed if os.path.basename(p) == LIBRARY):
         shutil.copyfile(path, draft / f"{_PART}{number}")
 
 
@@ -26,7 +26,7 @@ def _unpack(part: Path) -> str:
     """A replica maps it from outside the store, which may go away or forbid running its files."""
     with formats.open_stored(part) as file:
         content = file.read()
-    path = Path(folders.state_folder("shims"), hashlib.sha256(content).hexdigest(), SHIM_LIBRARY)
+    path = Path(folders.state_folder("shims"), hashlib.sha256(content).hexdigest(), LIBRARY)
     if not (path.is_file() and path.read_bytes() == content):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with replacing(path) as copy:

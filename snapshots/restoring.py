@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptscope.checkpoint.driver.guardian import Guardian
+from ckptscope.checkpoint.coordination.guardian import Guardian
 from ckptscope.checkpoint.host import procfs
 from ckptscope.snapshots import formats, mounts, own_files, ports, routes, scratch, tree
 from ckptscope.snapshots.criu import images, program

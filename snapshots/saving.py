@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.checkpoint.admission import hostroom, needs
-from ckptscope.checkpoint.driver import control, service, store
+from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import NoRoom, Refused
 from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.checkpoint.shim import channel, store
+from ckptscope.checkpoint.shim.status import DISK_FULL
 from ckptscope.checkpoint.transition.member import Member as Held
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import Error
@@ -49,10 +51,10 @@ class Wishes(NamedTuple):
 
 
 def _can_store(pid: int) -> bool:
-    shim = control.ask_shim(pid)
+    shim = channel.ask(pid)
     if shim and shim.record_folder:
         raise Refused(f"Cannot save {pid} while it is being traced. Stop the trace first.")
-    return bool(shim and store.parse(shim.fields))
+    return shim is not None
 
 
 def _folder_bytes(path: Path) -> int:
@@ -210,8 +212,8 @@ def save(folder: Folder, name: str, pid: int, wishes: Wishes, progress: Progress
         _save(folder, name, root, wishes, progress)
         is_tidy = not existed
     except OSError as error:
-        kind = store.StoreFull if error.errno in store.FULL else store.StoreFailed
-        remedy = "Make room there" if kind is store.StoreFull else "Fix that"
+        kind = NoRoom if error.errno in DISK_FULL else Error
+        remedy = "Make room there" if kind is NoRoom else "Fix that"
         raise kind(
             f"Cannot save {name} in {folder}: {printable(str(error))}. {remedy}, and try again."
         ) from None

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.checkpoint.admission import hostroom
-from ckptscope.checkpoint.driver import devicemap, store
+from ckptscope.checkpoint.driver import devicemap
+from ckptscope.checkpoint.errors import Damaged
 from ckptscope.checkpoint.host import folders, nvml
 from ckptscope.checkpoint.job import Job
+from ckptscope.checkpoint.shim import store
 from ckptscope.errors import Error, UsageError
 from ckptscope.snapshots import (
     checked,
@@ -29,7 +31,7 @@ from ckptscope.snapshots import (
 from ckptscope.snapshots.criu import program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
-from ckptscope.snapshots.errors import Damaged, Mismatch
+from ckptscope.snapshots.errors import Mismatch
 from ckptscope.snapshots.folder import Folder
 from ckptscope.snapshots.formats import Chunk
 from ckptscope.snapshots.progress import Progress, threads, watching

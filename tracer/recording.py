@@ -11,10 +11,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckptscope.checkpoint.accelerator.attach import ensure_shim, shim_status
-from ckptscope.checkpoint.accelerator.loans import Loans
-from ckptscope.checkpoint.driver.hold import holding
+from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.host import procfs, target_files
+from ckptscope.checkpoint.shim import orders
+from ckptscope.checkpoint.shim.attach import ensure_shim, shim_status
+from ckptscope.checkpoint.shim.loans import Loans
 from ckptscope.errors import Error
 from ckptscope.files import CAPTURE, check_output, is_stream
 from ckptscope.nvheaders import tables
@@ -22,7 +23,7 @@ from ckptscope.snapshots.tree import clock_ahead_ns
 from ckptscope.tracer import host, segments, sizes
 from ckptscope.tracer.capture.meta import Meta
 
-STOP = {"CKPTSCOPE_RECORD": "", "CKPTSCOPE_STACKS": "0"}  # the message that ends a recording
+STOP = orders.settings({"CKPTSCOPE_RECORD": "", "CKPTSCOPE_STACKS": "0"})  # ends a recording
 _OWNER_FILE = "owner"
 
 
@@ -143,7 +144,7 @@ def _start(pid: int, recording: Recording, output: Path, handles: ExitStack) -> 
     if ahead_ns := clock_ahead_ns(pid, "monotonic"):
         with open(ours / segments.CLOCK_FILE, "x") as clock:
             clock.write(str(ahead_ns))
-    started = shim_status(pid, {"CKPTSCOPE_RECORD": theirs})
+    started = shim_status(pid, orders.Order("CKPTSCOPE_RECORD", theirs))
     if started.record_errno or started.record_folder != theirs:
         raise Error(
             f"Process {pid} cannot record into {theirs}: "
@@ -167,9 +168,9 @@ def of_processes(pids: Sequence[int], output: Path, stacks: bool = False) -> Ite
             with holding([pid]):
                 # A borrowed recording may want stacks too, so there they stay on.
                 if not _borrow(pid, recording, handles):
-                    loans.add(pid, STOP)
+                    loans.add(pid, *STOP)
                     _start(pid, recording, output, handles)
                 if stacks:
-                    shim_status(pid, {"CKPTSCOPE_STACKS": "1"})
+                    shim_status(pid, orders.Order("CKPTSCOPE_STACKS", "1"))
         recording.worth_keeping = True
         yield recording

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckptscope.checkpoint.accelerator import attach, launching, preload
 from ckptscope.checkpoint.errors import Cancelled
 from ckptscope.checkpoint.host.child import describe_end
+from ckptscope.checkpoint.shim import attach, launching, preload
 from ckptscope.tracer import recording
 from ckptscope.tracer.capture.reader import CaptureFile
 

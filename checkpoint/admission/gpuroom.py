@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from ckptscope.checkpoint.admission import ledger, needs, visibility
+from ckptscope.checkpoint.admission import needs, visibility
+from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.devicemap import uuid_text
 from ckptscope.checkpoint.driver.pipe import GiveUp

@@ -7,16 +7,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from ckptscope.checkpoint.admission import ledger, needs
+from ckptscope.checkpoint.admission import needs
+from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.pipe import GiveUp
 from ckptscope.checkpoint.errors import NoRoom
 from ckptscope.checkpoint.host import cgroups, nvml, procfs
+from ckptscope.checkpoint.shim import channel, orders
 from ckptscope.text import MIB, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ckptscope.checkpoint.driver.control import ShimStatus
+    from ckptscope.checkpoint.shim.status import ShimStatus
 
 MACHINE = "this machine"
 _OVERHEAD = 10 * MIB  # the staging buffer is this much larger than the GPU footprint
@@ -38,13 +40,15 @@ def rooms(pid: int) -> dict[str, int]:
 def _why_no_spill(
     client: Client, shim: ShimStatus, image: int, taken: Counter[str], reserve: bool
 ) -> str | None:
-    """A shim that can reserve the space knows best. Otherwise we look, and add it to `taken`."""
+    """With `reserve`, the shim sets the space aside. Otherwise we look, and add it to `taken`."""
     from ckptscope.checkpoint.admission import spillroom
-    from ckptscope.checkpoint.driver import guard_status
 
-    if reserve and "guard.why_not_reserved" in shim.fields:
-        answer = client.shim(orders=guard_status.reserve_spill(image))
-        return answer.guard.why_not_reserved if answer else "the shim did not answer"
+    if reserve:
+        try:
+            answer = channel.ask_by(client, orders.reserve_spill(image))
+        except channel.OrderFailed as failure:
+            return failure.why
+        return None if answer else "the shim did not answer"
     length = image - shim.ram_limit + min(shim.ram_limit, _SPILL_WINDOW)
     if isinstance(disk := spillroom.disk_for(client.pid, shim.spill_folder, length), str):
         return disk
@@ -61,7 +65,7 @@ def _need(
 
     A kept buffer does not lower it: its pages are lazily freed, so they count as room already.
     """
-    shim = client.shim()
+    shim = channel.ask_by(client)
     if not shim:
         return image
     if shim.direct.enabled and not shim.direct.why_not:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from ckptscope.checkpoint.admission import ledger, visibility
+from ckptscope.checkpoint.admission import visibility
+from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
+from ckptscope.checkpoint.shim import channel
 from ckptscope.errors import UsageError
 from ckptscope.text import MIB
 
@@ -17,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ckptscope.checkpoint.driver.control import ShimStatus
+    from ckptscope.checkpoint.shim.status import ShimStatus
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 _LEAST_IMAGE = 64 * MIB  # a context alone takes more
@@ -126,7 +128,7 @@ def _recorded(client: Client) -> Need | None:
 
 def of(client: Client, gpus: Sequence[nvml.Gpu]) -> Need:
     """Return what a checkpointed or parked process needs."""
-    return judge(client, client.shim(), gpus)
+    return judge(client, channel.ask_by(client), gpus)
 
 
 def judge(client: Client, shim: ShimStatus | None, gpus: Sequence[nvml.Gpu]) -> Need:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.control import ShimStatus
 from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.shim.status import ShimStatus
 
 
 class Member(NamedTuple):

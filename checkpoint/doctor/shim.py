@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from ckptscope.checkpoint.doctor.finding import Finding, ok, unknown, warning
 from ckptscope.checkpoint.doctor.member import Member
-from ckptscope.checkpoint.driver.control import ShimStatus
-from ckptscope.checkpoint.driver.direct_status import DirectStatus
 from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.shim.status import DirectStatus, ShimStatus
 from ckptscope.text import duration, printable, size
 
 _AT_RISK = "a restore without room by NVIDIA's utility, the C API or CRIU ruins the process"
@@ -22,8 +21,6 @@ def _accelerator(shim: ShimStatus) -> Finding:
 
 def _guard(shim: ShimStatus, state: State) -> Finding:
     guard = shim.guard
-    if "guard.on" not in shim.fields:
-        return warning("guard", f"Its shim is too old to have one, so {_AT_RISK}.", _USE_OURS)
     if not guard.on:
         return warning("guard", f"It is off, so {_AT_RISK}.", "Unset CKPTSCOPE_GUARD.")
     if state == State.CHECKPOINTED:

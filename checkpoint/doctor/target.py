@@ -7,10 +7,10 @@ from ckptscope.checkpoint.admission import needs
 from ckptscope.checkpoint.doctor import forecast, holdings, machine, shim
 from ckptscope.checkpoint.doctor.finding import Finding, blocker, ok, unknown, warning
 from ckptscope.checkpoint.doctor.member import Member
-from ckptscope.checkpoint.driver import glance, guard_status
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.host import nvml, resources
+from ckptscope.checkpoint.shim import channel, glance, orders
 
 _PATIENCE_S = 5.0
 
@@ -23,7 +23,9 @@ def look_at(client: Client) -> Member:
     status = seen.shim
     if status and status.guard.on and seen.state == State.RUNNING:
         deadline = time.monotonic() + _PATIENCE_S
-        status = client.shim(lambda: time.monotonic() > deadline, guard_status.SURVEY)
+        status = channel.ask_by(
+            client, orders.SURVEY_GPUS, give_up=lambda: time.monotonic() > deadline
+        )
     return Member(client, seen.state, status)
 
 

@@ -5,16 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from ckptscope.checkpoint.driver import backends, liveness, marks, service
+from ckptscope.checkpoint.driver import backends, liveness, service
 from ckptscope.checkpoint.driver.pipe import PATIENCE_S, Connection, GiveUp
-from ckptscope.checkpoint.driver.protocol import SHIM_LIBRARY, Action, Op, command, state_name
+from ckptscope.checkpoint.driver.protocol import Action, Op, command, state_name
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import DriverError, NoProcess, Overdue
-from ckptscope.checkpoint.host import procfs
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ckptscope.checkpoint.driver.control import ShimStatus
+from ckptscope.checkpoint.host import marks, procfs
 
 GRACE_S = 1.0  # how long the driver may outlast a lock's timeout before we stop waiting
 _STARVED_S = 5.0
@@ -101,27 +97,9 @@ class Client:
 
         return is_busy
 
-    def refined(self, state: State, shim: ShimStatus | None) -> State:
-        """Return what the driver's `state` comes to, given what the shim knows."""
-        if shim and state == State.LOCKED and shim.direct.parked:
-            return State.PARKED
-        if shim and state == State.CHECKPOINTED and shim.guard.ruined:
-            return State.FAILED
-        return state
-
     def mark_ruined(self, is_ruined: bool = True) -> None:
         """Tell every client. The driver itself goes on calling a ruined process checkpointed."""
         marks.set_flag(self._reply_pipe(), is_ruined)
-
-    def shim(
-        self, give_up: GiveUp | None = None, orders: Mapping[str, str] | None = None
-    ) -> ShimStatus | None:
-        """None also where we may not use the pipe to ask."""
-        if self.backend != "pipe" or SHIM_LIBRARY not in procfs.read(f"/proc/{self.pid}/maps"):
-            return None
-        from ckptscope.checkpoint.driver import control
-
-        return control.ask_shim(self.pid, orders, give_up)
 
     def failure(self, action: Action | None, result: int, state: str) -> DriverError:
         from ckptscope.checkpoint.driver import results

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
-from ckptscope.checkpoint.driver import liveness, marks, service
+from ckptscope.checkpoint.driver import liveness, service
 from ckptscope.checkpoint.driver.protocol import CONNECT, REPLY, Op, command
 from ckptscope.checkpoint.errors import Busy, Overdue, Unreachable
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host import marks, procfs
 
 GiveUp = Callable[[], bool]
 

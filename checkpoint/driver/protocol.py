@@ -8,7 +8,6 @@ CONNECT = struct.pack("<I", 5)  # written to the well-known pipe; answered with 
 COMMAND_SIZE = 2064
 REPLY = struct.Struct("<II")
 MAX_PAIRS = 64
-SHIM_LIBRARY = "libckptscope.so"
 
 
 class Op(IntEnum):

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ckptscope.checkpoint.driver import guard_status, results, store
+from ckptscope.checkpoint.driver import results
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.control import ShimStatus
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import DriverError, NoRoom
+from ckptscope.checkpoint.shim import channel, store
+from ckptscope.checkpoint.shim.codes import Code
+from ckptscope.checkpoint.shim.status import GUARD_REFUSED, ShimStatus
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.errors import Error
 from ckptscope.text import size
@@ -29,15 +31,16 @@ def _turned_back(pid: int, shim: ShimStatus | None) -> NoRoom:
     return _no_room(pid, f"it needs {needed} on {short.uuid} and {free} is free")
 
 
-def _shims_part(client: Client, shim: ShimStatus, action: Action, state: State) -> str | None:
+def _shims_part(shim: ShimStatus, action: Action, state: State) -> tuple[Code, str] | None:
     """Return the shim's own reason for a failed step, if it was the one that failed it."""
-    if why := store.why_failed(client.pid):
-        return why
+    if shim.store.why_not:
+        return shim.store.code, store.describe_failure(shim.store)
     is_refill = action is not Action.CHECKPOINT and state == State.PARKED
     if is_refill or (action is Action.CHECKPOINT and state == State.LOCKED):
-        outcome = shim.direct.outcomes.get("restore" if is_refill else "checkpoint")
-        if outcome and outcome.why_not and (is_refill or "host memory" in outcome.why_not):
-            return f"On the direct path: {outcome.why_not}. It can be tried again."
+        phase = "restore" if is_refill else "checkpoint"
+        if (code := shim.direct.codes.get(phase)) and (is_refill or code == Code.NO_ROOM):
+            why = shim.direct.outcomes[phase].why_not
+            return code, f"On the direct path: {why}. It can be tried again."
     return None
 
 
@@ -45,27 +48,26 @@ def interpret(client: Client, action: Action, error: DriverError) -> Error:
     """Return the error to raise for a result, which may be the shim's and not the driver's."""
     shim = None
     with suppress(Error, OSError):
-        shim = client.shim()
-    error.state = state = client.refined(State(error.state), shim)
-    if action is Action.RESTORE and error.result == guard_status.REFUSED:
+        shim = channel.ask_by(client)
+    error.state = state = channel.refined(State(error.state), shim)
+    if action is Action.RESTORE and error.result == GUARD_REFUSED:
         return _turned_back(client.pid, shim)
     if error.result == results.OUT_OF_MEMORY and action in (Action.RESTORE, Action.UNLOCK):
         if shim and state == State.PARKED:
             away = size(sum(shim.direct.away.values()))
             return _no_room(client.pid, f"the GPU has no room for the {away} that is away")
-        # A shim with a guard knows whether the driver itself gave this result.
-        if state == State.CHECKPOINTED and not (shim and "guard.ruined" in shim.fields):
+        # A shim knows whether the driver itself gave this result.
+        if state == State.CHECKPOINTED and not shim:
             state = State.FAILED
     if state == State.FAILED:
         client.mark_ruined()
     error = results.explain(client.pid, action, error.result, state)
-    if (
-        shim
-        and error.result != results.WRONG_STATE
-        and (why := _shims_part(client, shim, action, state))
-    ):
-        error.args = (f"Cannot {action.name.lower()} {client.pid}, which is {state}. {why}",)
-        error.command, error.code = None, store.failure_code(client.pid) or error.code
+    if shim and error.result != results.WRONG_STATE and (part := _shims_part(shim, action, state)):
+        code, why = part
+        message = f"Cannot {action.name.lower()} {client.pid}, which is {state}. {why}"
+        if code in (Code.NO_ROOM, Code.DAMAGED) and state != State.FAILED:
+            return code.error(message, pids=[client.pid])
+        error.args, error.command = (message,), None
     return error
 
 

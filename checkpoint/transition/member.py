@@ -1,7 +1,7 @@
 """One process's part in a transition."""
 
+from ckptscope.checkpoint.coordination.hold import Hold
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.hold import Hold
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.transition.result import MemberResult
 from ckptscope.errors import code_of

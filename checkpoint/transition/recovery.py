@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ckptscope.checkpoint.admission import ledger, needs
-from ckptscope.checkpoint.driver import hold
+from ckptscope.checkpoint.admission import needs
+from ckptscope.checkpoint.coordination import hold, ledger
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import NoProcess, NotCuda
 from ckptscope.checkpoint.host import nvml

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
-from ckptscope.checkpoint.driver import hold
+from ckptscope.checkpoint.coordination import hold
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import Busy, Cancelled, NoProcess, Refused

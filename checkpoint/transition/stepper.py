@@ -104,7 +104,7 @@ class Stepper:
 
     def choose_store(self, members: Sequence[Member], folder: str) -> None:
         """Have the processes' images go to a store. `store` completes that after the checkpoint."""
-        from ckptscope.checkpoint.driver import store
+        from ckptscope.checkpoint.shim import store
 
         self.run("query", members, lambda member: steps.check_can_store(member.client))
         self.log.guard()
@@ -112,7 +112,7 @@ class Stepper:
         self.run("query", members, lambda member: store.choose(member.pid, folder))
 
     def store(self, members: Sequence[Member]) -> None:
-        from ckptscope.checkpoint.driver import store
+        from ckptscope.checkpoint.shim import store
 
         self._step("store", members, lambda member: store.finish(member.pid))
 
@@ -171,7 +171,7 @@ class Stepper:
             self._attempt(self.refresh, [m for m in members if m.pending in (None, DELEGATED)])
             self._take_home([m for m in members if m.is_ours and not m.pending])
             if self.log.facts.get("chose_store"):
-                from ckptscope.checkpoint.driver import store
+                from ckptscope.checkpoint.shim import store
 
                 for member in self.members:
                     if not member.pending:

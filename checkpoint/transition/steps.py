@@ -10,6 +10,7 @@ from ckptscope.checkpoint.driver.pipe import GiveUp
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import DriverError, Refused
+from ckptscope.checkpoint.shim import channel, orders
 from ckptscope.errors import Error
 
 TYPE_CHECKING = False
@@ -21,7 +22,7 @@ def observe(client: Client, give_up: GiveUp | None = None) -> State:
     """Return the state with all that the shim adds to it. This waits behind a step."""
     state = client.state(give_up)
     if state in (State.LOCKED, State.CHECKPOINTED):
-        return client.refined(state, client.shim(give_up))
+        return channel.refined(state, channel.ask_by(client, give_up=give_up))
     return state
 
 
@@ -77,7 +78,7 @@ def check_can_store(client: Client) -> None:
 def check_can_park(client: Client) -> None:
     if client.backend != "pipe":
         raise _needs_the_pipe(client, "keep the context of")
-    direct = shim.direct if (shim := client.shim()) else None
+    direct = shim.direct if (shim := channel.ask_by(client)) else None
     if direct and direct.enabled and not direct.why_not:
         return
     why = (direct and direct.why_not) or "it was not started on the direct path"
@@ -91,20 +92,19 @@ def park(client: Client, **circumstances: object) -> None:
     """Have the shim move the program's memory off the GPU. The process must be locked."""
     from ckptscope.checkpoint.admission import needs
 
-    shim = client.shim(orders={"PARK": "1"})
-    if not shim or not shim.direct.parked:
-        why = (shim and shim.direct.why_not_parked) or "the shim did not answer"
-        raise Error(
-            f"Cannot park {client.pid}: {why}. Its memory is still on the GPU. "
-            "Try again, or suspend it in full.",
-            code="no_room" if "host memory" in why else None,
-        )
+    advice = "Its memory is still on the GPU. Try again, or suspend it in full."
+    try:
+        if not channel.ask_by(client, orders.PARK):
+            raise Error(f"Cannot park {client.pid}: the shim did not answer. {advice}")
+    except channel.OrderFailed as failure:
+        raise failure.kind.error(f"Cannot park {client.pid}: {failure.why}. {advice}") from None
     with suppress(OSError):
         needs.record(client, [], **circumstances)
 
 
 def restore(client: Client, state: State, pairs: Mapping[bytes, bytes], force: bool) -> None:
-    from ckptscope.checkpoint.admission import ledger, needs
+    from ckptscope.checkpoint.admission import needs
+    from ckptscope.checkpoint.coordination import ledger
 
     if force:
         _pass_the_guard(client)
@@ -115,10 +115,8 @@ def restore(client: Client, state: State, pairs: Mapping[bytes, bytes], force: b
 
 
 def _pass_the_guard(client: Client) -> None:
-    from ckptscope.checkpoint.driver import control, guard_status
-
-    if control.is_loaded(client.pid) and _understands_pipe(client):
-        control.ask_shim(client.pid, guard_status.FORCE)
+    if channel.is_loaded(client.pid) and _understands_pipe(client):
+        channel.ask(client.pid, orders.FORCE_RESTORE)
 
 
 def unlock(client: Client) -> None:

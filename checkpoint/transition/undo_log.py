@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ckptscope.checkpoint.coordination.guardian import Guardian
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.guardian import Guardian
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.transition.member import Member
 

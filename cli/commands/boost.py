@@ -8,7 +8,7 @@ Example: ckptscope boost --pid 4121 --tree --keep
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
-from ckptscope.checkpoint.accelerator import attach, boosting
+from ckptscope.checkpoint.shim import attach, boosting
 from ckptscope.cli import _accelerator, _arguments
 from ckptscope.cli._output import note
 

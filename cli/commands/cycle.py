@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ckptscope.analysis.cycles import Comparison
 from ckptscope.analysis.report.data import as_json
-from ckptscope.checkpoint.accelerator.attach import cuda_processes
+from ckptscope.checkpoint.shim.attach import cuda_processes
 from ckptscope.cli import _arguments, _workload
 from ckptscope.cli._output import note, print_json
 from ckptscope.cli._summary import print_summary, write_report

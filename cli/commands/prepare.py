@@ -12,7 +12,7 @@ Example: ckptscope prepare --pid 4121
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from ckptscope.checkpoint.accelerator import attach, prepare
+from ckptscope.checkpoint.shim import attach, prepare
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import note, print_json
 from ckptscope.text import duration, size

@@ -10,8 +10,8 @@ import os
 import signal
 from argparse import ArgumentParser, Namespace
 
-from ckptscope.checkpoint.accelerator import launching, preload
 from ckptscope.checkpoint.host import child
+from ckptscope.checkpoint.shim import launching, preload
 from ckptscope.cli import _accelerator, _arguments
 
 

@@ -8,7 +8,7 @@ Example: ckptscope shim --copy /opt/ckptscope
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.shim import preload
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import print_json
 

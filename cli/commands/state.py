@@ -8,8 +8,9 @@ Example: ckptscope state --pid 4121
 
 from argparse import ArgumentParser, Namespace
 
-from ckptscope.checkpoint.driver import glance, service
+from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.shim import glance
 from ckptscope.cli import _arguments, _operating
 from ckptscope.cli._output import note, print_json, print_table
 from ckptscope.cli._remedies import worded

@@ -9,8 +9,8 @@ Example: ckptscope status --pid 4121
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
-from ckptscope.checkpoint.accelerator import status
-from ckptscope.checkpoint.driver.direct_status import DirectOutcome
+from ckptscope.checkpoint.shim import overview
+from ckptscope.checkpoint.shim.status import DirectOutcome
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import print_json
 from ckptscope.text import duration, printable, size
@@ -22,7 +22,7 @@ def configure(parser: ArgumentParser) -> None:
     _arguments.add_json(parser)
 
 
-def _staging(found: status.Status) -> Iterator[str]:
+def _staging(found: overview.Status) -> Iterator[str]:
     direct_phases = found.direct.phases if found.direct else {}
     shared = [name for name, phase in direct_phases.items() if not phase.why_not]
     for name, phase in found.phases.items():
@@ -63,7 +63,7 @@ def _direct_phase(name: str, phase: DirectOutcome) -> str:
     )
 
 
-def _direct(direct: status.Direct) -> Iterator[str]:
+def _direct(direct: overview.Direct) -> Iterator[str]:
     if direct.why_not or not direct.enabled:
         yield f"The direct path stands aside: {direct.why_not or 'it is switched off'}."
     else:
@@ -79,7 +79,7 @@ def _direct(direct: status.Direct) -> Iterator[str]:
         yield _direct_phase(name, phase)
 
 
-def _store(store: status.Stored) -> Iterator[str]:
+def _store(store: overview.Stored) -> Iterator[str]:
     yield f"Its {'image is in' if store.holds_image else 'images go to'} the store {store.folder}."
     if store.written_bytes or store.found_bytes:
         yield (
@@ -90,7 +90,7 @@ def _store(store: status.Stored) -> Iterator[str]:
         yield f"The store failed: {store.why_not}."
 
 
-def _guard(guard: status.Guard) -> Iterator[str]:
+def _guard(guard: overview.Guard) -> Iterator[str]:
     if guard.ruined:
         yield "The driver ran out of GPU memory while restoring it, and will not try again."
     if guard.on and guard.why_not:
@@ -106,7 +106,7 @@ def _guard(guard: status.Guard) -> Iterator[str]:
         )
 
 
-def _lines(found: status.Status) -> Iterator[str]:
+def _lines(found: overview.Status) -> Iterator[str]:
     yield f"Process {found.pid} is {found.state}."
     if found.busy:
         yield "There is more to say once the driver has finished this step."
@@ -123,7 +123,7 @@ def _lines(found: status.Status) -> Iterator[str]:
 
 
 def run(args: Namespace) -> None:
-    found = status.read_tree(args.pid) if args.tree else [status.read(args.pid)]
+    found = overview.read_tree(args.pid) if args.tree else [overview.read(args.pid)]
     if args.json:
         print_json([each.as_json() for each in found] if args.tree else found[0].as_json())
     else:

@@ -13,9 +13,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptscope.checkpoint.accelerator import attach, preload
 from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.host import child
+from ckptscope.checkpoint.shim import attach, preload
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import note
 from ckptscope.errors import UsageError

@@ -5,9 +5,9 @@ import signal
 from contextlib import suppress
 
 from ckptscope.checkpoint.admission import gpuroom, imports, needs
+from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.driver import devicemap
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.errors import NoApi
 from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.host.child import PYTHON_IGNORES

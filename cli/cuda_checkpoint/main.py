@@ -10,6 +10,7 @@ from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.errors import NoApi
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel
 from ckptscope.cli._startup import exit_at_once, quick_imports
 from ckptscope.errors import Error, UsageError
 
@@ -94,7 +95,7 @@ def _is_forced() -> bool:
 def _drivers_state(client: Client) -> str:
     """A parked process is `locked` here, and a query waits behind a step, as with NVIDIA's."""
     state = client.state()
-    return client.refined(state, client.shim()) if state == "checkpointed" else state
+    return channel.refined(state, channel.ask_by(client)) if state == "checkpointed" else state
 
 
 def _perform(operation: str, pid: int, given: dict[str, str]) -> None:

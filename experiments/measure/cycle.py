@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ckptscope.checkpoint.accelerator import preload
-from ckptscope.checkpoint.accelerator.loans import Loans
 from ckptscope.checkpoint.driver.results import not_running
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host.child import describe_end
 from ckptscope.checkpoint.process import Process
+from ckptscope.checkpoint.shim import preload
+from ckptscope.checkpoint.shim.loans import Loans
 from ckptscope.errors import Error
 from ckptscope.experiments.measure.plan import Narrator, Plan, run_plan
 from ckptscope.experiments.measure.program import Program, Readiness
@@ -74,7 +74,7 @@ def of_program(
             narrate(f"Waiting for process {program.pid} to be ready")
             pids = program.wait_until_ready()
             for pid in pids:  # in case it outlives us
-                loans.add(pid, recording.STOP)
+                loans.add(pid, *recording.STOP)
             run_plan(pids, plan, recorded, narrate)
             if then == "wait" and (status := program.wait()):
                 raise Error(f"The program {describe_end(status)} after the cycle. See its output.")

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from ckptscope.checkpoint.accelerator.attach import shim_status
-from ckptscope.checkpoint.accelerator.loans import Loans
-from ckptscope.checkpoint.accelerator.prepare import await_background, drop_buffer, has_direct_path
-from ckptscope.checkpoint.accelerator.status import direct_outcomes
-from ckptscope.checkpoint.driver.control import ShimStatus
-from ckptscope.checkpoint.driver.hold import holding
+from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.shim import orders
+from ckptscope.checkpoint.shim.attach import shim_status
+from ckptscope.checkpoint.shim.loans import Loans
+from ckptscope.checkpoint.shim.overview import direct_outcomes
+from ckptscope.checkpoint.shim.prepare import await_background, drop_buffer, has_direct_path
+from ckptscope.checkpoint.shim.status import ShimStatus
 from ckptscope.errors import Error
 from ckptscope.experiments.measure.driving import cycle_together
 from ckptscope.experiments.measure.workload import Workload
@@ -123,8 +124,10 @@ def run_plan(
         modes = _possible_modes(plan, [*before.values()], narrate) * plan.repeat
         starts_cold = {first for second, first in _FOLLOWS.items() if second in modes}
         for pid, was in before.items():
-            tidying = {"PREPARE": "0"} if starts_cold and not was.keep else {}
-            loans.add(pid, _settings(was, was.fast, was.keep, direct=True) | tidying)
+            tidying = [orders.RELEASE] if starts_cold and not was.keep else []
+            loans.add(
+                pid, *orders.settings(_settings(was, was.fast, was.keep, direct=True)), *tidying
+            )
         notes = recorded.meta.setdefault("cycles", [])
         recorded.worth_keeping = True
         for index, mode in enumerate(modes):
@@ -134,7 +137,7 @@ def run_plan(
                 if mode in starts_cold:
                     drop_buffer(pid)
                 fast, keep, direct = mode != "stock", leaves_copy or was.keep, mode in DIRECT_MODES
-                shim_status(pid, _settings(was, fast, keep, direct))
+                shim_status(pid, *orders.settings(_settings(was, fast, keep, direct)))
             note, wrong = _one_cycle(pids, mode, plan, narrate, workload)
             notes.append(note)
             if wrong:

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from ckptscope import text
 from ckptscope.analysis.cycles import Comparison
 from ckptscope.analysis.scaling import Sample, Sweep
-from ckptscope.checkpoint.accelerator import preload, prepare
-from ckptscope.checkpoint.accelerator.attach import shim_status
-from ckptscope.checkpoint.accelerator.options import Options
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.process import Process
+from ckptscope.checkpoint.shim import orders, preload, prepare
+from ckptscope.checkpoint.shim.attach import shim_status
+from ckptscope.checkpoint.shim.options import Options
 from ckptscope.errors import Error, UsageError
 from ckptscope.experiments.measure.driving import one_cycle
 from ckptscope.experiments.measure.plan import DIRECT_MODES, Narrator, Plan, cycle_note
@@ -96,7 +96,7 @@ def _cycle(pid: int) -> None:
 def _set_up(workload: Workload, mode: str, zero_share: float | None) -> None:
     pid, recipe = workload.pid, RECIPES[mode]
     plain = Options().settings() | {"CKPTSCOPE_COPY": "", "CKPTSCOPE_DIRECT": "0"}
-    shim_status(pid, plain | recipe.settings)
+    shim_status(pid, *orders.settings(plain | recipe.settings))
     workload.follow_path(direct=mode in DIRECT_MODES)
     if recipe.warmed:
         workload.refill(zero_share)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from ckptscope.checkpoint.accelerator import preload
-from ckptscope.checkpoint.driver import c_api, control, service, verdicts
+from ckptscope.checkpoint.driver import c_api, service, verdicts
 from ckptscope.checkpoint.driver.devicemap import uuid_bytes
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.process import Process
+from ckptscope.checkpoint.shim import channel, preload
 from ckptscope.errors import Error
 from ckptscope.experiments.measure.driving import Narrator, one_cycle
 from ckptscope.experiments.measure.plan import Plan
@@ -135,7 +135,7 @@ def fast_cycle(progress: Narrator) -> FastCycle:
         workload.resize(WORKLOAD_BYTES)
         workload.refill()
         one_cycle(Process(workload.pid, backend="pipe"), Plan.lock_timeout_ms, progress)
-        shim = control.ask_shim(workload.pid)
+        shim = channel.ask(workload.pid)
         outcomes = list(shim.outcomes.values()) if shim else []
         reasons = [outcome.why_not for outcome in outcomes] or ["the shim did not answer"]
         return FastCycle(

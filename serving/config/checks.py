@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from ckptscope.checkpoint.accelerator.preload import check_program
+from ckptscope.checkpoint.shim.preload import check_program
 from ckptscope.errors import Error
 from ckptscope.serving.config.placeholders import PORT
 from ckptscope.serving.config.settings import Model

@@ -13,9 +13,14 @@ enum { RESULT_OUT_OF_MEMORY = 2, RESULT_OPERATING_SYSTEM = 304, RESULT_WRONG_STA
 enum { RESULT_INVALID_VALUE = 1, RESULT_NOT_READY = 600, RESULT_NOT_SUPPORTED = 801 };
 enum { RESULT_UNKNOWN = 999 };
 
-/* A message for the shim rides in the unused tail of a get-state: checkpoint/driver/control.py. */
+/* A message for the shim rides in the unused tail of a get-state: checkpoint/shim/channel.py. */
 #define CONTROL_MAGIC "ckptscope1"
+#define CONTROL_REPLY_MAGIC "ckptscope2"
+#define CONTROL_MORE "+"
 enum { CONTROL_OFFSET = 16 };
+struct page_header {
+    uint64_t length, offset; /* of the whole reply, and of this page in it */
+};
 
 /* Records: tracer/capture/records.py. */
 enum { KIND_IOCTL = 1, KIND_MMAP, KIND_MUNMAP, KIND_READ, KIND_WRITE, KIND_COPY };

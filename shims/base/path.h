@@ -36,7 +36,7 @@ struct step {
     uint64_t held_bytes; /* on all GPUs, once the guard has seen a checkpoint; 0: unknown */
 };
 
-/* Every function may be NULL. */
+/* Every member may be NULL. */
 struct participant {
     /* In the order of the list, until one has answered the step. */
     void (*before)(struct step *step);
@@ -44,17 +44,17 @@ struct participant {
     void (*after)(struct step *step);
     /* Whether it must see the lock or unlock of a toggle as a step of its own. */
     bool (*splits_toggles)(void);
-    /* A control message begins. Then come its "NAME=value" items, and then the status. */
+    /* A client's message begins. Then its orders are carried out, and then comes the status. */
     void (*begin_message)(void);
-    /* Returns whether the item was an order for this participant. Others are settings. */
-    bool (*take_order)(const char *item);
+    const struct order *orders; /* see control/order.h */
+    const char *features;       /* words for what it does that has no order, with blanks between */
     void (*put_status)(struct text *out);
     /* In a forked child, which has no GPU state and none of our threads. A fork can come at any
      * moment, so what this unmaps or closes must leave our books before it is given up. */
     void (*forget)(void);
 };
 
-/* One "prefix key=value" field of the status, which checkpoint/driver/control.py reads. */
+/* One "prefix key=value" field of the status, which checkpoint/shim/status.py reads. */
 static inline void put_field(struct text *out, const char *prefix, const char *key,
                              const char *value) {
     put(out, prefix);

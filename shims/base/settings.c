@@ -112,11 +112,14 @@ void settings_from_environment(void) {
     }
 }
 
-void settings_apply(const char *assignment) {
+const char *settings_name(size_t index) { return index < COUNT(known) ? known[index].name : NULL; }
+
+bool settings_apply(const char *assignment) {
     for (struct setting *s = known; s < known + COUNT(known); s++) {
         const char *value = value_of(assignment, s->name);
-        if (value) s->invalid = !s->parse(s->into, value);
+        if (value) return !(s->invalid = !s->parse(s->into, value));
     }
+    return false;
 }
 
 const char *settings_invalid(void) {

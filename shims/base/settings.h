@@ -1,6 +1,7 @@
 /* What the user asked for, from CKPTSCOPE_* variables at first and from control messages later. */
 #pragma once
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 enum { PATH_ROOM = 800, MIN_MAX_RAM = 64 << 20 };
@@ -20,8 +21,11 @@ void settings_from_environment(void);
 /* Reads `8GiB`, `8Gi`, `512 M` or `1.5GB` as src/ckptscope/text.py does, but allows 0. */
 bool parse_size(const char *text, uint64_t *bytes);
 
-/* "NAME=value". An unknown name is ignored: the sender may be newer than this shim. */
-void settings_apply(const char *assignment);
+/* NULL past the last. */
+const char *settings_name(size_t index);
+
+/* "NAME=value". Returns whether it is a setting, and its value made sense. */
+bool settings_apply(const char *assignment);
 
 /* The name of a setting whose value made no sense, or NULL. */
 const char *settings_invalid(void);

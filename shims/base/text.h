@@ -5,15 +5,17 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Always NUL-terminated; what does not fit is cut. */
+/* Always NUL-terminated; what does not fit is cut, unless `grow` makes room for it. */
 struct text {
     char *start;
     size_t length, room;
+    bool (*grow)(struct text *text); /* may be NULL */
 };
-#define TEXT(buffer) ((buffer)[0] = 0, (struct text){(buffer), 0, sizeof(buffer)})
+#define TEXT(buffer) ((buffer)[0] = 0, (struct text){(buffer), 0, sizeof(buffer), NULL})
 
 static inline void put_bytes(struct text *text, const char *bytes, size_t count) {
-    while (count-- && text->length + 1 < text->room) text->start[text->length++] = *bytes++;
+    while (count-- && (text->length + 1 < text->room || (text->grow && text->grow(text))))
+        text->start[text->length++] = *bytes++;
     text->start[text->length] = 0;
 }
 

@@ -1,6 +1,6 @@
 #include "direct/away.h"
 
-#include "direct/ram.h"
+#include "keepers/ram.h"
 
 static struct {
     struct away_table *table;

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "direct/hooks.h"
 #include "gate/functions.h"
 
 struct cuda cuda;
@@ -49,8 +48,8 @@ static bool is_hooked(const char *name) {
     return e && e->hook;
 }
 
-const char *cuda_hook(const struct library *libcuda) {
-    const struct vetting vetting = {is_hooked, hooks_vet_argument};
+const char *cuda_hook(const struct library *libcuda, uint64_t (*vet_argument)(uint64_t)) {
+    const struct vetting vetting = {is_hooked, vet_argument};
     const char *why = gate_build(libcuda, vetting) ? find_entries(libcuda) : NOT_STUBS;
     if (why) return why;
     for (struct entry *e = entries; e < entries + COUNT(entries); e++)

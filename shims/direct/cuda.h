@@ -110,7 +110,7 @@ CUDA_HOOKED(X) CUDA_HOOKED_IF_THERE(X)
 #undef X
 
 /* Installs all the hooks, behind the gate, or none. Returns NULL, or why not. */
-const char *cuda_hook(const struct library *libcuda);
+const char *cuda_hook(const struct library *libcuda, uint64_t (*vet_argument)(uint64_t));
 /* clang-format on */
 
 /* False if something else, such as a profiler, has taken one of them over since. */

@@ -3,14 +3,15 @@
 #include "base/machine.h"
 #include "base/pass.h"
 #include "base/settings.h"
+#include "control/order.h"
 #include "direct/away.h"
 #include "direct/holding.h"
 #include "direct/hooks.h"
-#include "direct/ram.h"
 #include "direct/refill.h"
 #include "direct/save.h"
 #include "gate/gate.h"
-#include "store/path.h"
+#include "keepers/ram.h"
+#include "keepers/store.h"
 
 /* How long a lock waits for the program's calls to return, unless its timeout allows less. */
 #define LOCK_PATIENCE_NS (5 * SECOND)
@@ -26,13 +27,12 @@ static struct {
     bool alone; /* it last left by parking, so the staging path's outcomes are older */
     const struct keeper *keeper; /* of the regions' chunks */
     struct direct_outcome checkpoint, restore, prepare;
-    const char *why_not_parked, *why_not_copied, *why_not_patched; /* in this control message */
 } path = {.keeper = &ram_keeper};
 
 void direct_start(const struct library *libcuda) {
     if (path.started || !hooks_adopt()) return;
     path.started = true;
-    path.why_not_hooked = cuda_hook(libcuda);
+    path.why_not_hooked = cuda_hook(libcuda, hooks_vet_argument);
 }
 
 static const char *reason_it_cannot_work(void) {
@@ -185,38 +185,49 @@ static void after(struct step *step) {
 
 static bool splits_toggles(void) { return path.away || (path.started && !reason_to_stand_aside()); }
 
-static const char *park(const struct resources *resources) {
-    if (path.state != STATE_LOCKED) return "it is not locked";
-    if (!path.away) path.alone = go_away(TO_PARK, resources, 0);
-    return path.away ? NULL : path.checkpoint.why_not;
+static struct answer answer_of(const struct direct_outcome *outcome) {
+    bool no_room = outcome->result == RESULT_OUT_OF_MEMORY ||
+                   (outcome->keeper_failed && path.keeper == &ram_keeper);
+    return done_unless(outcome->why_not, no_room           ? CODE_NO_ROOM
+                                         : outcome->result ? CODE_FAILED
+                                                           : CODE_UNABLE);
 }
 
-static const char *copy_ahead(const struct resources *resources) {
-    struct work work = {.resources = resources, .outcome = &path.prepare};
+static struct answer park(const char *unused) {
+    (void)unused;
+    struct resources resources = resources_now();
+    if (path.state != STATE_LOCKED) return FAILURE(CODE_WRONG_STATE, "it is not locked");
+    if (!path.away) path.alone = go_away(TO_PARK, &resources, 0);
+    return path.away ? DONE : answer_of(&path.checkpoint);
+}
+
+static struct answer copy_ahead(const char *unused) {
+    (void)unused;
+    struct resources resources = resources_now();
+    struct work work = {.resources = &resources, .outcome = &path.prepare};
     uint64_t began = now_ns();
-    if (path.away || path.state > STATE_LOCKED) return "its memory is not on the GPU";
-    if (*settings.store) return "its image goes to a store, not to memory";
+    if (path.away || path.state > STATE_LOCKED)
+        return FAILURE(CODE_WRONG_STATE, "its memory is not on the GPU");
+    if (*settings.store) return FAILURE(CODE_UNABLE, "its image goes to a store, not to memory");
     if (copy_out(TO_COPY_AHEAD, &ram_keeper, &work)) let_go_of_regions();
     path.prepare.duration_ns = now_ns() - began;
-    return path.prepare.why_not;
+    return answer_of(&path.prepare);
 }
 
-static void begin_message(void) {
-    gate_exempt_this_thread();
-    path.why_not_parked = path.why_not_copied = path.why_not_patched = NULL;
+static struct answer patch(const char *edit) {
+    return done_unless(away_add_patch(edit), CODE_INVALID);
 }
 
-static bool take_order(const char *item) {
-    const char *patch = value_of(item, "PATCH");
-    bool parks = !strcmp(item, "PARK=1"), copies = !strcmp(item, "COPY_AHEAD=1");
-    if (patch) path.why_not_patched = away_add_patch(patch);
-    if (!parks && !copies && strcmp(item, "PREPARE=0")) return patch;
+/* The staging path does the rest of this order. */
+static struct answer prepare(const char *bytes) {
     struct resources resources = resources_now();
-    if (parks) path.why_not_parked = park(&resources);
-    else if (copies) path.why_not_copied = copy_ahead(&resources);
-    else if (!path.away) drop_copy(&resources);
-    return true;
+    if (!strcmp(bytes, "0") && !path.away) drop_copy(&resources);
+    return DONE;
 }
+
+static const struct order orders[] = {
+    {"PARK", park}, {"COPY_AHEAD", copy_ahead}, {"PATCH", patch}, {"PREPARE", prepare}, {0},
+};
 
 bool direct_is_away(void) { return path.away; }
 
@@ -264,6 +275,7 @@ static void put_outcome(struct text *out, const char *prefix,
     put_number_field(out, prefix, "ns", outcome->duration_ns);
     put_number_field(out, prefix, "transfer_ns", outcome->transfer_ns);
     put_field(out, prefix, "why_not", outcome->why_not);
+    put_number_field(out, prefix, "code", answer_of(outcome).code);
 }
 
 static void put_status(struct text *out) {
@@ -272,9 +284,6 @@ static void put_status(struct text *out) {
     EACH_REGION(region) tracked += region->address && !region->fixed ? region->length : 0;
     put_number_field(out, "direct.", "enabled", settings.direct);
     put_field(out, "direct.", "why_not", why || tracked ? why : contexts_trouble());
-    put_field(out, "direct.", "why_not_parked", path.why_not_parked);
-    put_field(out, "direct.", "why_not_copied", path.why_not_copied);
-    put_field(out, "direct.", "why_not_patched", path.why_not_patched);
     if (!path.started) return;
     put_number_field(out, "direct.", "parked", path.away && path.state == STATE_LOCKED);
     put_number_field(out, "direct.", "alone", path.alone);
@@ -304,8 +313,9 @@ const struct participant direct_path = {
     .before = before,
     .after = after,
     .splits_toggles = splits_toggles,
-    .begin_message = begin_message,
-    .take_order = take_order,
+    .begin_message = gate_exempt_this_thread,
+    .orders = orders,
+    .features = "gate",
     .put_status = put_status,
     .forget = forget,
 };

@@ -1,6 +1,7 @@
 #include "guard/guard.h"
 
 #include "base/settings.h"
+#include "control/order.h"
 #include "direct/path.h"
 #include "guard/needs.h"
 #include "staging/buffer.h"
@@ -26,7 +27,6 @@ static struct {
     uint64_t duration_ns;
     /* This control message. */
     bool survey_ordered;
-    const char *why_not_reserved; /* "" if the space was reserved; NULL if there was no order */
 } self;
 
 static const char *const REFUSED = "refused";
@@ -124,30 +124,34 @@ static void after(struct step *step) {
     }
 }
 
-static void begin_message(void) {
-    self.survey_ordered = false;
-    self.why_not_reserved = NULL;
-}
+static void begin_message(void) { self.survey_ordered = false; }
 
-/* Only while it is locked: a checkpoint or an unlock must follow, and either ends the claim. */
-static const char *reserve_spill(const char *length) {
+/* Only while it is locked: a checkpoint or an unlock must follow, and either frees the space. */
+static struct answer reserve_spill(const char *length) {
     uint64_t image;
-    if (!parse_size(length, &image)) return "the image's size makes no sense";
-    if (self.state != STATE_LOCKED) return "the process is not locked";
-    const char *why = spill_reserve(image);
-    return why ? why : "";
+    if (!parse_size(length, &image)) return FAILURE(CODE_INVALID, "the image's size makes no sense");
+    if (self.state != STATE_LOCKED) return FAILURE(CODE_WRONG_STATE, "the process is not locked");
+    return done_unless(spill_reserve(image), CODE_FAILED);
 }
 
-static bool take_order(const char *item) {
-    const char *force = value_of(item, "FORCE_RESTORE"), *survey = value_of(item, "SURVEY_GPUS");
-    if (force) self.forced_until_ns = strcmp(force, "1") ? 0 : now_ns() + FORCE_LASTS_NS;
-    if (survey) self.survey_ordered = !strcmp(survey, "1");
-    const char *image = value_of(item, "RESERVE_SPILL");
-    if (image) self.why_not_reserved = reserve_spill(image);
-    return force || survey || image;
+static struct answer force_restore(const char *on) {
+    self.forced_until_ns = strcmp(on, "1") ? 0 : now_ns() + FORCE_LASTS_NS;
+    return DONE;
 }
 
-/* "UUID:FIRST:SECOND,", which checkpoint/driver/guard_status.py reads. */
+static struct answer order_survey(const char *on) {
+    self.survey_ordered = !strcmp(on, "1");
+    return DONE;
+}
+
+static const struct order orders[] = {
+    {"FORCE_RESTORE", force_restore},
+    {"SURVEY_GPUS", order_survey},
+    {"RESERVE_SPILL", reserve_spill},
+    {0},
+};
+
+/* "UUID:FIRST:SECOND,", which checkpoint/shim/status.py reads. */
 static void put_row(struct text *out, const uint8_t *uuid, uint64_t first, uint64_t second) {
     put_hex(out, uuid, UUID_SIZE);
     put(out, ":");
@@ -177,7 +181,6 @@ static void put_status(struct text *out) {
         put_row(out, self.shortfall.uuid, self.shortfall.needed, self.shortfall.free);
         put_bytes(out, "", 1);
     }
-    if (self.why_not_reserved) put_field(out, "guard.", "why_not_reserved", self.why_not_reserved);
     struct survey survey = {0};
     if (self.survey_ordered) {
         survey_gpus(&survey, this_process());
@@ -195,7 +198,8 @@ const struct participant guard = {
     .before = before,
     .after = after,
     .begin_message = begin_message,
-    .take_order = take_order,
+    .orders = orders,
+    .features = "refuses_imports",
     .put_status = put_status,
     .forget = forget,
 };

@@ -5,7 +5,7 @@
 #include "direct/path.h"
 #include "guard/guard.h"
 #include "staging/path.h"
-#include "store/path.h"
+#include "storing/path.h"
 
 /* From the client's side to the driver's. */
 static const struct participant *const participants[] = {
@@ -59,16 +59,9 @@ bool phase_splits_toggles(void) {
     return splits;
 }
 
-void phase_apply_message(const char *message, const char *end) {
-    EACH_PARTICIPANT(begin_message) p->begin_message();
-    for (; message < end && *message; message += strlen(message) + 1) {
-        bool taken = false;
-        EACH_PARTICIPANT(take_order) taken |= p->take_order(message);
-        if (!taken) settings_apply(message);
-    }
+struct participants phase_participants(void) {
+    return (struct participants){participants, COUNT(participants)};
 }
-
-void phase_put_status(struct text *out) { EACH_PARTICIPANT(put_status) p->put_status(out); }
 
 void phase_forget(void) {
     in_phase = false;

@@ -1,6 +1,7 @@
 /* Leads each of the driver's actions past the participants. Only the service thread calls this. */
 #pragma once
 #include "base/path.h"
+#include "control/message.h"
 
 /* True on the service thread alone, during a checkpoint or a restore. */
 extern THREAD_LOCAL bool in_phase;
@@ -13,8 +14,6 @@ uint32_t phase_end(uint32_t result, uint32_t state);
 
 bool phase_splits_toggles(void);
 
-/* NUL-terminated orders and settings, up to an empty one. */
-void phase_apply_message(const char *message, const char *end);
-void phase_put_status(struct text *out);
+struct participants phase_participants(void);
 
 void phase_forget(void); /* in a forked child */

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/settings.h"
+#include "control/pages.h"
 #include "direct/path.h"
 #include "intercept/phase.h"
 #include "record/recorder.h"
@@ -27,7 +28,7 @@ static struct {
     uint32_t state;  /* from the driver's last reply */
     bool handshaken; /* it has answered a handshake as we expect, so `state` can be trusted */
     uint32_t op;     /* of the command that is being served */
-    bool wants_status;
+    enum { NO_MESSAGE, MESSAGE, NEXT_PAGE } wanted; /* besides the driver's reply */
     struct split splits[MAX_SPLITS], *split;
 } service;
 
@@ -131,10 +132,12 @@ static uint32_t begin_toggle(int fd, char *command) {
 static void take_message(char *command) {
     char *tail = command + CONTROL_OFFSET, folder[PATH_ROOM];
     if (memcmp(tail, CONTROL_MAGIC, sizeof CONTROL_MAGIC)) return;
-    service.wants_status = true;
     command[COMMAND_SIZE - 1] = 0;
+    const char *items = tail + sizeof CONTROL_MAGIC;
+    service.wanted = strcmp(items, CONTROL_MORE) ? MESSAGE : NEXT_PAGE;
     strcpy(folder, settings.record);
-    phase_apply_message(tail + sizeof CONTROL_MAGIC, command + COMMAND_SIZE);
+    if (service.wanted == MESSAGE)
+        message_carry_out(phase_participants(), items, command + COMMAND_SIZE);
     if (strcmp(folder, settings.record)) {
         recorder_stop();
         recorder_start();
@@ -146,7 +149,7 @@ static void take_command(int fd, char *command) {
     uint32_t words[2];
     memcpy(words, command, sizeof words);
     uint32_t op = service.op = words[0], action = words[1];
-    service.wants_status = false;
+    service.wanted = NO_MESSAGE;
     if (op == OP_GET_STATE) take_message(command);
     if (op == OP_TOGGLE) action = begin_toggle(fd, command);
     if ((op == OP_TOGGLE || (op == OP_ACTION && action <= ACTION_UNLOCK)) &&
@@ -169,14 +172,21 @@ ssize_t service_read(int fd, void *data, size_t length) {
 }
 
 static void put_status(struct text *out) {
-    put_bytes(out, CONTROL_MAGIC, sizeof CONTROL_MAGIC);
+    message_put_reply(phase_participants(), out);
     put_number_field(out, "", "fast", settings.fast);
     put_number_field(out, "", "keep", settings.keep);
     put_field(out, "", "invalid", settings_invalid());
     put_number_field(out, "", "record_errno", (uint64_t)recorder_error());
     put_number_field(out, "", "huge_pages_disabled", sys(SYS_prctl, PR_GET_THP_DISABLE) == 1);
     put_field(out, "", "record", settings.record);
-    phase_put_status(out);
+}
+
+static void put_page(struct text *page, int fd) {
+    put_bytes(page, CONTROL_REPLY_MAGIC, sizeof CONTROL_REPLY_MAGIC);
+    if (service.wanted == NEXT_PAGE) return pages_put_next(page, fd);
+    struct text reply = pages_new_reply();
+    put_status(&reply);
+    pages_put_first(page, fd, reply);
 }
 
 static ssize_t write_and_record(int fd, const void *data, size_t length, size_t shown) {
@@ -200,7 +210,7 @@ static ssize_t write_reply(int fd, const void *data) {
     char buffer[ATOMIC_WRITE];
     struct text out = TEXT(buffer);
     put_bytes(&out, (const char *)reply, REPLY_SIZE);
-    if (service.wants_status) put_status(&out);
+    if (service.wanted) put_page(&out, fd);
     errno = saved;
     return withheld ? REPLY_SIZE : write_and_record(fd, buffer, out.length, REPLY_SIZE);
 }
@@ -215,4 +225,5 @@ void service_forget(void) {
         if (s->used) end_split(s);
     memset(&service, 0, sizeof service);
     serving = false;
+    pages_forget();
 }

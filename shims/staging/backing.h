@@ -24,9 +24,3 @@ struct backing {
     /* The buffer is going away, or this is a forked child. */
     void (*forget)(void);
 };
-
-/* Each of these calls that function of every backing. */
-size_t backings_before_access(struct access access);
-void backings_end_copying(void);
-void backings_settle(const struct resources *resources);
-void backings_forget(void);

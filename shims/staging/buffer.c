@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "base/pass.h"
 #include "base/settings.h"
+#include "staging/backings.h"
 #include "staging/sparse.h"
 #include "staging/spill.h"
 
@@ -107,20 +108,22 @@ struct mapped staging_map(size_t length, const struct resources *resources) {
     return mapped;
 }
 
-const char *staging_prepare(size_t length, const struct resources *resources) {
+struct answer staging_prepare(size_t length, const struct resources *resources) {
     size_t pages = whole_pages(length);
     bool reused;
-    if (buffers.live_base) return "it is checkpointed";
-    if (resources->traced) return "it is under ptrace, and CRIU would save the spare buffer";
-    if (settings.skip_zeros || must_spill(pages)) return "it is set to save memory instead";
-    if (!pass_settle(resources)) return FROZEN;
-    if (pages < length || !fits(pages)) return NO_ROOM;
+    if (buffers.live_base) return FAILURE(CODE_WRONG_STATE, "it is checkpointed");
+    if (resources->traced)
+        return FAILURE(CODE_UNABLE, "it is under ptrace, and CRIU would save the spare buffer");
+    if (settings.skip_zeros || must_spill(pages))
+        return FAILURE(CODE_UNABLE, "it is set to save memory instead");
+    if (!pass_settle(resources)) return FAILURE(CODE_UNABLE, FROZEN);
+    if (pages < length || !fits(pages)) return FAILURE(CODE_NO_ROOM, NO_ROOM);
     char *base = kept_or_new(pages, resources, &reused);
-    if (!base) return NO_MAP;
+    if (!base) return FAILURE(CODE_NO_ROOM, NO_MAP);
     buffers.kept = (struct range){base, pages};
     sys(SYS_madvise, base, pages, MADV_DONTFORK);
     pass_in_background(PASS_SPARE, base, pages, resources);
-    return NULL;
+    return DONE;
 }
 
 bool staging_retire(const struct resources *resources) {

@@ -4,6 +4,7 @@
  * correct whatever the driver does with it, with or without our hooks. */
 #pragma once
 #include "base/path.h"
+#include "control/order.h"
 
 struct mapped {
     char *base;
@@ -32,8 +33,8 @@ bool staging_retire(const struct resources *resources);
 /* Just before the reply: unmap or clear what was retired, in the background if that is allowed. */
 void staging_end_phase(const struct resources *resources);
 
-/* Starts faulting in a buffer for the next checkpoint. Returns NULL, or why it did not. */
-const char *staging_prepare(size_t length, const struct resources *resources);
+/* Starts faulting in a buffer for the next checkpoint. */
+struct answer staging_prepare(size_t length, const struct resources *resources);
 
 void staging_drop_kept(const struct resources *resources);
 

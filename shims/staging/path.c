@@ -5,7 +5,7 @@
 #include "base/pass.h"
 #include "base/settings.h"
 #include "record/recorder.h"
-#include "staging/backing.h"
+#include "staging/backings.h"
 #include "staging/buffer.h"
 #include "staging/pool.h"
 #include "staging/spill.h"
@@ -33,7 +33,6 @@ static struct {
     bool may_map;
     struct outcome current, checkpoint, restore;
     const char *last;
-    const char *why_not_prepared; /* in this control message */
 } path;
 
 void staging_set_hooked(bool hooked) { path.hooked = hooked; }
@@ -160,18 +159,18 @@ void *staging_memmove(void *to, const void *from, size_t length) {
     return to;
 }
 
-static void begin_message(void) { path.why_not_prepared = NULL; }
-
-static bool take_order(const char *item) {
-    const char *value = value_of(item, "PREPARE");
-    if (!value) return false;
+/* Faults in a buffer of that many bytes. With 0, gives back the one that was prepared or kept. */
+static struct answer prepare(const char *bytes) {
     struct resources resources = resources_now();
-    uint64_t length = 0;
-    scan_number(value, &length);
-    if (length) path.why_not_prepared = staging_prepare(length, &resources);
-    else staging_drop_kept(&resources);
-    return true;
+    uint64_t length;
+    const char *end = scan_number(bytes, &length);
+    if (!end || *end) return FAILURE(CODE_INVALID, "the size makes no sense");
+    if (length) return staging_prepare(length, &resources);
+    staging_drop_kept(&resources);
+    return DONE;
 }
+
+static const struct order orders[] = {{"PREPARE", prepare}, {0}};
 
 static void put_outcome(struct text *out, const char *prefix, const struct outcome *outcome) {
     if (!outcome->name) return;
@@ -191,12 +190,11 @@ static void put_status(struct text *out) {
     put_number_field(out, "", "skip_zeros", settings.skip_zeros);
     put_number_field(out, "", "max_ram", settings.max_ram);
     put_field(out, "", "spill", settings.spill);
-    put_field(out, "", "why_not_prepared", path.why_not_prepared);
     put_number_field(out, "", "staging_address", (uintptr_t)live.base);
     put_number_field(out, "", "staging_bytes", live.base ? live.length : 0);
     put_number_field(out, "", "kept_bytes", staging_kept());
     put_number_field(out, "", "busy", pass_busy());
-    put_number_field(out, "", "sweep_ns", pass_duration_ns());
+    put_number_field(out, "", "background_ns", pass_duration_ns());
     put_field(out, "", "last", path.last);
     put_outcome(out, "checkpoint.", &path.checkpoint);
     put_outcome(out, "restore.", &path.restore);
@@ -213,8 +211,7 @@ static void forget(void) {
 const struct participant staging_path = {
     .before = before,
     .after = after,
-    .begin_message = begin_message,
-    .take_order = take_order,
+    .orders = orders,
     .put_status = put_status,
     .forget = forget,
 };

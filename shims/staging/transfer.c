@@ -4,7 +4,7 @@
 
 #include "base/settings.h"
 #include "base/sys.h"
-#include "staging/backing.h"
+#include "staging/backings.h"
 #include "staging/pool.h"
 
 #ifdef CKPTSCOPE_FLOOR

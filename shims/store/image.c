@@ -52,7 +52,7 @@ const char *image_folder(void) {
 }
 
 static void copy_path(char to[static PATH_ROOM], const char *path) {
-    struct text text = {to, 0, PATH_ROOM};
+    struct text text = {to, 0, PATH_ROOM, NULL};
     if (*path && *path != '/' && sys(SYS_getcwd, to, PATH_ROOM - 1) > 0) {
         text.length = strlen(to);
         put(&text, "/");

@@ -18,6 +18,7 @@ bool trouble(const char *what, const char *name, long error) {
 
 bool in_trouble(void) { return first.noted; }
 const char *trouble_text(void) { return first.noted ? first.text : NULL; }
+int trouble_errno(void) { return first.noted ? (int)first.error : 0; }
 void trouble_clear(void) { first.noted = false; }
 
 void trouble_put_status(struct text *out) {

@@ -10,5 +10,6 @@ bool in_trouble(void);
 
 /* NULL if there is none. For the service thread, once its workers are idle. */
 const char *trouble_text(void);
+int trouble_errno(void);
 void trouble_clear(void);
 void trouble_put_status(struct text *out);

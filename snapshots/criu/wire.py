@@ -6,8 +6,8 @@ Fields go by their numbers in CRIU's `images/*.proto`. Those that we do not chan
 from collections.abc import Iterable
 from pathlib import Path
 
+from ckptscope.checkpoint.errors import Damaged
 from ckptscope.snapshots import formats
-from ckptscope.snapshots.errors import Damaged
 
 HEAD_BYTES = 8
 _VARINT, _COUNTED = 0, 2

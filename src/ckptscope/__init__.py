@@ -60,7 +60,7 @@ _HOMES = {
     "MemberResult": "checkpoint.transition.result",
     "NoProcess": "checkpoint.errors",
     "NoRoom": "checkpoint.errors",
-    "Prepared": "checkpoint.accelerator.prepare",
+    "Prepared": "checkpoint.shim.prepare",
     "Process": "checkpoint.process",
     "ProcessInfo": "checkpoint.listing",
     "Refused": "checkpoint.errors",
@@ -68,7 +68,7 @@ _HOMES = {
     "Result": "checkpoint.transition.result",
     "Ruined": "checkpoint.errors",
     "State": "checkpoint.driver.state",
-    "Status": "checkpoint.accelerator.status",
+    "Status": "checkpoint.shim.overview",
     "Store": "snapshots.store",
     "Trace": "tracer.tracing",
     "Unreachable": "checkpoint.errors",
@@ -76,7 +76,7 @@ _HOMES = {
     "diff": "analysis.diff.comparison",
     "doctor": "checkpoint.doctor.examination",
     "explain": "analysis.explain.explanation",
-    "launch": "checkpoint.accelerator.launching",
+    "launch": "checkpoint.shim.launching",
     "open": "analysis.capture",
     "open_image": "image.opening",
     "processes": "checkpoint.listing",
@@ -91,9 +91,6 @@ if TYPE_CHECKING:
     from ckptscope.analysis.diff.comparison import Diff, diff
     from ckptscope.analysis.explain.explanation import Explanation, explain
     from ckptscope.analysis.report.reports import Report, report
-    from ckptscope.checkpoint.accelerator.launching import launch
-    from ckptscope.checkpoint.accelerator.prepare import Prepared
-    from ckptscope.checkpoint.accelerator.status import Status
     from ckptscope.checkpoint.doctor.examination import doctor
     from ckptscope.checkpoint.doctor.finding import Finding, Level
     from ckptscope.checkpoint.driver.state import State
@@ -110,6 +107,9 @@ if TYPE_CHECKING:
     from ckptscope.checkpoint.job import Job
     from ckptscope.checkpoint.listing import ProcessInfo, processes
     from ckptscope.checkpoint.process import Process
+    from ckptscope.checkpoint.shim.launching import launch
+    from ckptscope.checkpoint.shim.overview import Status
+    from ckptscope.checkpoint.shim.prepare import Prepared
     from ckptscope.checkpoint.transition.result import MemberResult, Result
     from ckptscope.errors import Error, UsageError
     from ckptscope.image.opening import Image, open_image

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from ckptscope import Busy, Job, Process, UsageError, launch
-from ckptscope.checkpoint.accelerator.options import Options
-from ckptscope.checkpoint.driver import hold
+from ckptscope.checkpoint.coordination import hold
+from ckptscope.checkpoint.shim.options import Options
 from support.operating import GPU0, actions, settled_states
 
 pytestmark = pytest.mark.usefixtures("no_real_gpu")

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from ckptscope.checkpoint.driver import control
+from ckptscope.checkpoint.shim import channel
 from support import freezer
 from support.operating import UTILITY
 from support.standin import MIB, compile_c
@@ -40,7 +40,7 @@ def test_the_plugins_calls_pass_twice_and_are_accelerated(world, tmp_path):
                 act("restore")
                 act("unlock")
             assert freezer.threads(target.pid) == held
-        shim = control.ask_shim(target.pid)
+        shim = channel.ask(target.pid)
         assert [o.accelerated_bytes >= 16 * MIB for o in shim.outcomes.values()] == [True, True]
         assert shim.kept_bytes == 0
     gate.touch()

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptscope import Job, NoProcess, Refused, State
-from ckptscope.checkpoint.accelerator.preload import library
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim.preload import library
 from support.operating import GPU0, GPU1, actions, pids, start_several, states
 from support.standin import CKPTSCOPE, TARGET, wait_for
 

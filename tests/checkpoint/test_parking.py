@@ -7,9 +7,9 @@ import pytest
 
 from ckptscope import DriverError, Job, NoRoom, Process
 from ckptscope.checkpoint.admission import hostroom
-from ckptscope.checkpoint.driver import store
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import nvml
+from ckptscope.checkpoint.shim import store
 from support.operating import GPU0, UTILITY, actions, pids, ps, states
 from support.standin import MIB
 

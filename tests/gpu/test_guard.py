@@ -4,18 +4,19 @@ import statistics
 
 import pytest
 
-from ckptscope.checkpoint.driver import guard_status
 from ckptscope.checkpoint.host import nvml
+from ckptscope.checkpoint.shim import orders
+from ckptscope.checkpoint.shim.status import GUARD_REFUSED
 from support.guard import c_api, guard_of, open_devices, toggle
 from support.standin import MIB
 
 pytestmark = pytest.mark.gpu
-REFUSED = guard_status.REFUSED
+REFUSED = GUARD_REFUSED
 
 
 def test_the_guard_sees_what_nvml_sees(gpu):
     target = gpu.tenant(1024)
-    guard, card = guard_of(target, guard_status.SURVEY), nvml.gpus()[0]
+    guard, card = guard_of(target, orders.SURVEY_GPUS), nvml.gpus()[0]
     print(f"\n{guard}\nNVML: {card.uuid}, {card.used_by}, {card.free_bytes} free")
     assert guard.why_not is None
     held, free = guard.survey[card.uuid]
@@ -66,7 +67,7 @@ def test_a_forced_restore_without_room_shows_as_ruin(gpu):
     target, hog, call = gpu.tenant(1024), gpu.tenant(2), c_api(gpu)
     assert call(target, "Lock", "Checkpoint") == [0, 0]
     hog.ask("fill_card(256)")
-    guard_of(target, guard_status.FORCE)
+    guard_of(target, orders.FORCE_RESTORE)
     results = call(target, "Restore", "Restore")
     print(f"\nforced: {results}, {guard_of(target)}")
     assert results == [2, 304] and guard_of(target).ruined

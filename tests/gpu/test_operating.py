@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptscope import Cancelled, DriverError, Process, Refused
-from ckptscope.checkpoint.admission import ledger
+from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver import results, service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.protocol import Action

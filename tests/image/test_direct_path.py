@@ -5,7 +5,7 @@ import json
 import pytest
 
 import ckptscope
-from ckptscope.checkpoint.driver import store
+from ckptscope.checkpoint.shim import store
 from support.direct import Program
 from support.images import MARK, assert_reads_as_on_the_gpu, read_find_and_edit, suspended
 from support.standin import MIB

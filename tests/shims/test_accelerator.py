@@ -15,11 +15,12 @@ from pathlib import Path
 import pytest
 
 from ckptscope import DriverError, Process
-from ckptscope.checkpoint.accelerator.prepare import await_background
-from ckptscope.checkpoint.driver import control, service
+from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.pipe import Connection
 from ckptscope.checkpoint.driver.protocol import Op, command
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel, orders
+from ckptscope.checkpoint.shim.prepare import await_background
 from support import standin
 from support.direct import Program
 from support.standin import MIB, ROOT, TARGET, Target, compile_c
@@ -29,7 +30,7 @@ MANY_CORES = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs 
 
 def out(target):
     assert Process(target.pid).toggle(force=True) == "checkpointed"
-    return control.ask_shim(target.pid)
+    return channel.ask(target.pid)
 
 
 def back(target):
@@ -220,14 +221,14 @@ def test_the_drivers_own_toggle_is_accelerated(world):
     for state, name in ((2, "checkpoint"), (0, "restore")):
         with Connection(target.pid) as connection:
             assert connection.ask(command(Op.TOGGLE))[:2] == (0, state)
-        status = control.ask_shim(target.pid)
+        status = channel.ask(target.pid)
         assert status.last_phase == name and status.outcomes[name].accelerated_bytes
     assert target.intact()
 
 
 def test_the_driver_never_sees_a_message_for_the_shim(world):
     target = world.start("run")
-    assert control.ask_shim(target.pid, {"CKPTSCOPE_KEEP": "1"}).keep
+    assert channel.ask(target.pid, *orders.settings({"CKPTSCOPE_KEEP": "1"})).keep
     assert world.commands(target.pid)[-1] == b"\1".ljust(2064, b"\0")
 
 
@@ -276,7 +277,7 @@ def test_a_spill_that_cannot_be_reserved_stays_in_memory_and_says_why(world, dis
         resource.prlimit(target.pid, resource.RLIMIT_FSIZE, (MIB, MIB))
     else:
         folder = "/dev/shm" if trouble == "in memory" else str(disk / "gone")
-        control.ask_shim(target.pid, {"CKPTSCOPE_SPILL": folder})
+        channel.ask(target.pid, *orders.settings({"CKPTSCOPE_SPILL": folder}))
     outcome = cycle(target)["checkpoint"]
     assert outcome.spilled_bytes == 0 and trouble in outcome.why_not_spilled
     assert trouble in world.ckptscope("status", "--pid", target.pid).stdout
@@ -286,7 +287,7 @@ def test_many_cycles_in_every_mode_under_the_sanitizers(world, disk, tmp_path, a
     sanitize = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fvisibility=hidden"]
     sources = [f"-I{ROOT}/shims", *ROOT.glob("shims/*/*.c")]
     shim = compile_c(
-        tmp_path / control.LIBRARY, "-shared", "-fPIC", "-Wl,-z,now", *sanitize, *sources
+        tmp_path / channel.LIBRARY, "-shared", "-fPIC", "-Wl,-z,now", *sanitize, *sources
     )
     (tmp_path / "recording").mkdir()
     env = {
@@ -302,14 +303,16 @@ def test_many_cycles_in_every_mode_under_the_sanitizers(world, disk, tmp_path, a
         {"SKIP_ZEROS": "1"},
         {"SPILL": str(disk), "MAX_RAM": str(64 * MIB)},
     ):
-        control.ask_shim(target.pid, {f"CKPTSCOPE_{k}": v for k, v in settings.items()})
+        channel.ask(
+            target.pid, *orders.settings({f"CKPTSCOPE_{k}": v for k, v in settings.items()})
+        )
         assert cycle(target)["restore"].accelerated_bytes > 70 * MIB
     assert target.finish() == 0
 
     program = Program(world, env, keep=1)
     program("allocate(5), allocate(10, 'bf16'), allocate(2, 'deceptive'), create(2, 'zeros')")
-    for orders in ({"COPY_AHEAD": 1}, {"CKPTSCOPE_THREADS": 1}, {"CKPTSCOPE_STORE": disk}):
-        program.order(**orders)
+    for given in ({"COPY_AHEAD": 1}, {"CKPTSCOPE_THREADS": 1}, {"CKPTSCOPE_STORE": disk}):
+        program.order(**given)
         assert program.cycle()[1].packed_bytes >= 10 * MIB
     assert program.finish() == 0
 

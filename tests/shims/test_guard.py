@@ -4,13 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ckptscope.checkpoint.driver import control, guard_status
 from ckptscope.checkpoint.driver.protocol import Action, Op
+from ckptscope.checkpoint.shim import channel, orders
+from ckptscope.checkpoint.shim.status import GUARD_REFUSED
 from support.guard import c_api, guard_of, open_devices, restore, send, toggle
 from support.operating import GPU0, GPU1, actions
 from support.standin import MIB
 
-REFUSED = (guard_status.REFUSED, "checkpointed")
+REFUSED = (GUARD_REFUSED, "checkpointed")
 RESTORED = (0, "locked")
 MARGIN = 32 * MIB
 
@@ -33,7 +34,7 @@ def test_the_c_api_is_refused_until_there_is_room(world):
     enough = -(-(held + MARGIN) // 1024) * 1024
     for free in (0, held - 1, enough - 1024):
         world.set("free", free)
-        assert call(target, "Restore") == [guard_status.REFUSED]
+        assert call(target, "Restore") == [GUARD_REFUSED]
         assert guard_of(target).shortfall == (GPU0, held + MARGIN, free // 1024 * 1024)
     assert toggle(target) == REFUSED
     assert "restore" not in actions(world, target) and not open_devices(target)
@@ -166,7 +167,7 @@ def test_a_sleeping_gpu_is_not_woken(world):
 def test_force_passes_one_restore(world):
     target = checkpointed(world)
     world.set("free", 30 * MIB)  # enough for the stand-in, but not with the margin
-    guard_of(target, guard_status.FORCE)
+    guard_of(target, orders.FORCE_RESTORE)
     assert resumes_intact(target) and guard_of(target).verdict == "forced"
     world.set("free", 100 * MIB)
     toggle(target)
@@ -181,7 +182,7 @@ def test_ruin_is_remembered_and_never_looks_like_a_refusal(world, switched_off):
     assert restore(target) == (304, "checkpointed") and not guard_of(target).ruined
     world.faults()
     world.set("free", 0)
-    assert guard_of(target, {} if switched_off else guard_status.FORCE).on != switched_off
+    assert guard_of(target, *[] if switched_off else [orders.FORCE_RESTORE]).on != switched_off
     assert [restore(target)[0] for _ in range(2)] == [2, 304]
     assert guard_of(target).ruined
 
@@ -191,7 +192,7 @@ def test_a_survey_shows_every_gpu_that_the_process_may_open(world):
     world.set("free", 500 * MIB)
     world.faults("deny-gpu-2")
     target = world.start("run")
-    survey = guard_of(target, guard_status.SURVEY).survey
+    survey = guard_of(target, orders.SURVEY_GPUS).survey
     assert survey.keys() == {GPU0, GPU1} and survey[GPU1] == (0, 500 * MIB)
     assert survey[GPU0].held_bytes > 20 * MIB and not guard_of(target).survey
 
@@ -203,9 +204,9 @@ def test_what_the_direct_path_moved_must_fit_too(world, parked_first, faults):
     target = world.start("run", mib=64, env={"CKPTSCOPE_DIRECT": "1"})
     send(target, Op.ACTION, Action.LOCK)
     if parked_first:
-        assert control.ask_shim(target.pid, {"PARK": "1"}).direct.parked
+        assert channel.ask(target.pid, orders.PARK).direct.parked
     assert send(target, Op.ACTION, Action.CHECKPOINT) == (0, "checkpointed")
-    shim = control.ask_shim(target.pid)
+    shim = channel.ask(target.pid)
     assert shim.staging_bytes < 16 * MIB
     assert 68 * MIB < shim.guard.needs[GPU0].held_bytes < 80 * MIB
     world.set("free", 60 * MIB)

@@ -2,7 +2,9 @@
 
 import subprocess
 
-from ckptscope.checkpoint.driver import control, protocol
+from ckptscope.checkpoint.driver import protocol
+from ckptscope.checkpoint.shim import channel
+from ckptscope.checkpoint.shim.codes import Code
 from ckptscope.tracer import segments, sites, sizes
 from ckptscope.tracer.capture import records
 from support.standin import ROOT, compile_c
@@ -28,8 +30,12 @@ def expected():
         "COMMAND_SIZE": protocol.COMMAND_SIZE,
         "REPLY_SIZE": protocol.REPLY.size,
         "STATE_CHECKPOINTED": protocol.STATES.index("checkpointed"),
-        "CONTROL_OFFSET": control.OFFSET,
-        "CONTROL_MAGIC": control.MAGIC.decode().removesuffix("\0"),
+        "CONTROL_OFFSET": channel.OFFSET,
+        "CONTROL_MAGIC": channel.MAGIC.decode().removesuffix("\0"),
+        "CONTROL_REPLY_MAGIC": channel.REPLY_MAGIC.decode().removesuffix("\0"),
+        "CONTROL_MORE": channel.MORE.decode().removesuffix("\0"),
+        "sizeof(struct page_header)": channel.PAGE_HEADER.size,
+        **members("CODE_", Code),
         "SEGMENT_MAGIC": segments.MAGIC.decode(),
         "SEGMENT_VERSION": segments.VERSION,
         "TAG_BUILD_ID": segments.TAG_BUILD_ID,
@@ -57,6 +63,7 @@ def test_c_and_python_agree(tmp_path):
     )
     source = tmp_path / "layout.c"
     headers = '#include <stddef.h>\n#include <stdio.h>\n#include "base/layout.h"\n'
+    headers += '#include "control/order.h"\n'
     source.write_text(f"{headers}int main(void) {{ {prints} }}")
     program = compile_c(tmp_path / "layout", f"-I{ROOT / 'shims'}", source)
     printed = subprocess.check_output([program], text=True).splitlines()

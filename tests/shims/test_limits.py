@@ -13,14 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from ckptscope.checkpoint.accelerator import preload
-from ckptscope.checkpoint.accelerator.prepare import await_background
-from ckptscope.checkpoint.driver import control, guard_status
 from ckptscope.checkpoint.driver.protocol import Action, Op
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel, orders, preload
+from ckptscope.checkpoint.shim.prepare import await_background
 from ckptscope.errors import UsageError
 from ckptscope.text import parse_size
-from support.guard import guard_of, send, toggle
+from support.guard import refusal, send, toggle
 from support.standin import MIB, ROOT, TARGET, Target, compile_c
 
 GIB = 1024 * MIB
@@ -98,7 +97,7 @@ def test_c_and_python_read_every_size_alike(tmp_path):
 
 
 def test_the_memory_limit_may_have_a_unit(world, disk):
-    status = control.ask_shim(start(world, 1, MAX_RAM="64MiB", SPILL=disk).pid)
+    status = channel.ask(start(world, 1, MAX_RAM="64MiB", SPILL=disk).pid)
     assert (status.ram_limit, status.invalid_setting) == (64 * MIB, "")
 
 
@@ -108,7 +107,7 @@ def test_a_kept_buffer_is_not_counted_on_top_of_available_memory(world, tmp_path
     target = start(world, 1, f"mount --bind {meminfo} /proc/meminfo")
 
     def prepare(mib):
-        return control.ask_shim(target.pid, {"PREPARE": str(mib * MIB)}).why_not_prepared
+        return refusal(target, orders.prepare(mib * MIB))
 
     assert prepare(80) is None
     await_background(target.pid)
@@ -122,7 +121,7 @@ def test_an_image_that_is_all_spilled_leaves_no_work_behind(world, disk, tmp_pat
     (meminfo := tmp_path / "meminfo").write_text("MemAvailable: 61440 kB\n")
     target = start(world, 80, f"mount --bind {meminfo} /proc/meminfo", MAX_RAM="64Mi", SPILL=disk)
     toggle(target)
-    status = control.ask_shim(target.pid)
+    status = channel.ask(target.pid)
     assert status.outcomes["checkpoint"].spilled_bytes >= status.staging_bytes and not status.busy
     assert toggle(target) == (0, "running") and target.intact()
 
@@ -131,7 +130,7 @@ def test_spill_space_is_held_from_the_order_to_the_checkpoint_or_the_unlock(worl
     target = start(world, 80, MAX_RAM="64Mi", SPILL=disk)
 
     def reserve(mib):
-        return guard_of(target, guard_status.reserve_spill(mib * MIB)).why_not_reserved
+        return refusal(target, orders.reserve_spill(mib * MIB))
 
     def act(action):
         assert send(target, Op.ACTION, action)[0] == 0
@@ -151,7 +150,7 @@ def test_spill_space_is_held_from_the_order_to_the_checkpoint_or_the_unlock(worl
         reserved = file.stat()
         assert reserved.st_blocks * 512 >= (estimate - 64) * MIB
         act(Action.CHECKPOINT)
-        spilled = control.ask_shim(target.pid).outcomes["checkpoint"].spilled_bytes
+        spilled = channel.ask(target.pid).outcomes["checkpoint"].spilled_bytes
         assert spill_files(target.pid) == [file]
         assert (file.stat().st_ino, file.stat().st_size) == (reserved.st_ino, spilled)
         assert toggle(target) == (0, "running") and target.intact()
@@ -201,7 +200,7 @@ def test_an_overlay_over_memory_takes_no_spill(world, disk):
     mounts = f"mount -t tmpfs tmpfs {disk} && {overlay(disk)}"
     target = start(world, 80, mounts, MAX_RAM="64Mi", SPILL=disk / "merged")
     toggle(target)
-    assert "in memory" in control.ask_shim(target.pid).outcomes["checkpoint"].why_not_spilled
+    assert "in memory" in channel.ask(target.pid).outcomes["checkpoint"].why_not_spilled
 
 
 def test_a_child_forked_while_checkpointed_does_not_keep_the_spill_file(world, disk):
@@ -242,9 +241,9 @@ def test_the_direct_path_stays_on_the_gpu_if_either_part_would_not_fit(
     meminfo = tmp_path / "meminfo"
     meminfo.write_text(f"MemAvailable: {(193 if ours > drivers else 200) * 1024} kB\n")
     target = start(world, ours, f"mount --bind {meminfo} /proc/meminfo", DIRECT=1)
-    control.ask_shim(target.pid, {"CKPTSCOPE_DIRECT": "0"})
+    channel.ask(target.pid, *orders.settings({"CKPTSCOPE_DIRECT": "0"}))
     target.ask(f"allocate({drivers * MIB})")
-    control.ask_shim(target.pid, {"CKPTSCOPE_DIRECT": "1"})
+    channel.ask(target.pid, *orders.settings({"CKPTSCOPE_DIRECT": "1"}))
     assert toggle(target) == (2, "running") and target.intact()
-    why_not = control.ask_shim(target.pid).direct.outcomes["checkpoint"].why_not
+    why_not = channel.ask(target.pid).direct.outcomes["checkpoint"].why_not
     assert ("the image" if ours > drivers else "the driver's part") in why_not

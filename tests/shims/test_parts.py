@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.shim import preload
 from support.standin import MIB, ROOT, compile_c
 
 SHIMS = ROOT / "shims"

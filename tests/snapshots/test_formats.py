@@ -11,7 +11,7 @@ import pytest
 
 import ckptscope
 from ckptscope import Store, UsageError
-from ckptscope.checkpoint.driver import store
+from ckptscope.checkpoint.shim import store
 from ckptscope.snapshots import formats, record
 from ckptscope.snapshots.criu import images
 from ckptscope.snapshots.criu.wire import Image, Message

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ckptscope import Refused
-from ckptscope.checkpoint.accelerator import preload
+from ckptscope.checkpoint.shim import preload
 from ckptscope.snapshots import checksums, inputs
 from ckptscope.snapshots.progress import ignore
 from support.standin import compile_c, wait_for

@@ -15,9 +15,9 @@ import pytest
 
 import ckptscope
 from ckptscope import Store
-from ckptscope.checkpoint.accelerator import preload
 from ckptscope.checkpoint.driver.service import service_thread
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import preload
 from ckptscope.snapshots import record
 from ckptscope.snapshots.criu import program
 from support import freezer, guides

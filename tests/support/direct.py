@@ -4,14 +4,18 @@ import ast
 import sys
 from pathlib import Path
 
-from ckptscope.checkpoint.accelerator import preload
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.driver.protocol import Action, Op
-from support.guard import send
+from ckptscope.checkpoint.shim import channel, preload
+from ckptscope.checkpoint.shim.orders import Order
+from support.guard import refusal, send
 from support.standin import ROOT, Target, wait_for
 
 ALLOCATOR = [sys.executable, Path(__file__).with_name("allocator.py")]
 PATTERN = str(ROOT / "experiments" / "measure" / "pattern.ptx")
+
+
+def _listed(orders):
+    return [Order(name, str(argument)) for name, argument in orders.items()]
 
 
 class Program(Target):
@@ -30,14 +34,17 @@ class Program(Target):
 
     def do(self, *actions):
         for action in actions:
-            failure = self.order(PARK=1).why_not_parked if action == "park" else self.act(action)[0]
+            failure = self.refusal(PARK=1) if action == "park" else self.act(action)[0]
             assert not failure, (action, failure, self.order())
 
     def order(self, **orders):
-        return control.ask_shim(self.pid, {k: str(v) for k, v in orders.items()}).direct
+        return channel.ask(self.pid, *_listed(orders)).direct
+
+    def refusal(self, **orders):
+        return refusal(self, *_listed(orders))
 
     def settled(self):
-        wait_for(lambda: not control.ask_shim(self.pid).busy)
+        wait_for(lambda: not channel.ask(self.pid).busy)
         wait_for(lambda: "ckptscope" not in self.threads())  # a worker outlives its job by a moment
         return self.order()
 

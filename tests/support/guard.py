@@ -3,11 +3,11 @@
 import os
 import sys
 
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.driver.devicemap import uuid_bytes
 from ckptscope.checkpoint.driver.pipe import Connection
 from ckptscope.checkpoint.driver.protocol import Action, Op, command, state_name
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel
 from support.standin import Target
 
 _C_API = """
@@ -45,8 +45,17 @@ def restore(target, *moves):
     return send(target, Op.ACTION, Action.RESTORE, moves)
 
 
-def guard_of(target, orders=None):
-    return control.ask_shim(target.pid, orders).guard
+def guard_of(target, *orders):
+    return channel.ask(target.pid, *orders).guard
+
+
+def refusal(target, *orders):
+    """Return why the shim did not carry out the orders, or None if it did."""
+    try:
+        channel.ask(target.pid, *orders)
+    except channel.OrderFailed as failure:
+        return failure.why
+    return None
 
 
 def open_devices(target):

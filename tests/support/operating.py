@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from ckptscope import Process
+from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.driver.protocol import CONNECT, Action, Op
 from ckptscope.checkpoint.transition.steps import observe
 from support.standin import DATA, ROOT, TARGET, Target, World, plain_environment

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import ckptscope
-from ckptscope.checkpoint.driver import control
+from ckptscope.checkpoint.shim import channel
 from support.standin import TARGET
 
 
@@ -33,7 +33,7 @@ def test_a_running_process_is_traced_for_a_block(world, tmp_path):
         process.lock()
         process.unlock()
     assert list(ckptscope.open(traced.path).phases["name"]) == ["lock", "unlock"]
-    assert traced.calls and not control.ask_shim(process.pid).record_folder
+    assert traced.calls and not channel.ask(process.pid).record_folder
 
 
 def test_a_script_is_not_taken_for_the_output(world, tmp_path):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ckptscope import Busy, Process
-from ckptscope.checkpoint.admission import ledger
+from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
 from support import guard

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from ckptscope import NoRoom, Process
-from ckptscope.checkpoint.accelerator import preload
-from ckptscope.checkpoint.admission import hostroom, ledger
+from ckptscope.checkpoint.admission import hostroom
+from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import cgroups, nvml, procfs
+from ckptscope.checkpoint.shim import preload
 from support.operating import GPU0, UTILITY, actions, states
 from support.standin import CKPTSCOPE, MIB
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ckptscope import Job, Process
-from ckptscope.checkpoint.admission import ledger
+from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.transition.stepper import Stepper
@@ -133,7 +133,7 @@ os._exit(main({1}))
 
 
 OLD_SYSTEM = """
-from ckptscope.checkpoint.driver import guardian
+from ckptscope.checkpoint.coordination import guardian
 guardian._SHELL, spawn = "/no/shell", os.posix_spawn
 del os.memfd_create
 def without_sessions(*arguments, setsid=False, **options):

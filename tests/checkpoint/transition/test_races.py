@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptscope import Busy, DriverError, Job, Process
+from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.hold import holding
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.transition.observer import Observer
 from ckptscope.checkpoint.transition.runner import Transition

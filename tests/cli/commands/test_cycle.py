@@ -12,7 +12,7 @@ import pytest
 from ckptscope import Process
 from ckptscope.analysis.breakdown import breakdowns
 from ckptscope.analysis.scaling import Sweep
-from ckptscope.checkpoint.driver import control
+from ckptscope.checkpoint.shim import channel
 from ckptscope.cli._main import commands, main
 from ckptscope.tracer.capture.reader import CaptureFile
 from support.standin import CKPTSCOPE, MIB, TARGET, wait_for
@@ -61,11 +61,11 @@ def test_one_flipped_bit_fails_the_verification(world):
 def test_a_process_of_run_or_trace_is_cycled_and_left_as_it_was(world, tmp_path, under):
     options = ["--keep"] if under == "run" else ["-o", tmp_path / "whole.ckpt"]
     target = world.start(under, *options)
-    before = control.ask_shim(target.pid)
+    before = channel.ask(target.pid)
     for _ in range(2):
         done = world.ckptscope("cycle", "-p", target.pid, "--compare", "--repeat", 1, "--json")
         assert [c["mode"] for c in json.loads(done.stdout)["cycles"]] == ["stock", "fast", "kept"]
-    after = control.ask_shim(target.pid)
+    after = channel.ask(target.pid)
     assert (after.fast, after.keep, after.record_folder) == (
         before.fast,
         before.keep,
@@ -181,7 +181,7 @@ def test_an_interrupt_leaves_the_process_running_with_its_data(world, phase, num
     world.faults()
     assert cycle.wait() == 130 and "Traceback" not in cycle.stderr.read()
     assert Process(target.pid).state() == "running" and target.intact()
-    assert control.ask_shim(target.pid).fast
+    assert channel.ask(target.pid).fast
 
 
 def test_ctrl_c_does_not_reach_a_program_that_we_started_and_it_lives_on(world):

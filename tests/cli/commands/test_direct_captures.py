@@ -5,7 +5,7 @@ import json
 import pytest
 
 import ckptscope
-from ckptscope.checkpoint.driver import control
+from ckptscope.checkpoint.shim import channel, orders
 from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import Kind, Record, Step
 from support import standin
@@ -53,7 +53,7 @@ def test_steps_are_shown_exported_and_imported_as_format_2(compared, run, tmp_pa
 def test_copying_ahead_and_parking_are_phases(world, run, tmp_path):
     target = world.start("trace", "--direct", "-o", tmp_path / "c", mib=8)
     process = ckptscope.Process(target.pid)
-    assert not control.ask_shim(target.pid, {"COPY_AHEAD": "1"}).direct.why_not_copied
+    channel.ask(target.pid, orders.COPY_AHEAD)
     ckptscope.Job([target.pid]).suspend(keep_context=True)
     ckptscope.Job([target.pid]).resume()
     assert process.state() == "running" and target.intact() and target.finish() == 0

@@ -2,7 +2,7 @@
 
 import json
 
-from ckptscope.checkpoint.driver import control
+from ckptscope.checkpoint.shim import channel
 from ckptscope.tracer.capture.reader import CaptureFile
 from support.direct import Program
 from support.standin import MIB, TARGET
@@ -56,7 +56,7 @@ def test_after_prepare_a_checkpoint_moves_only_what_has_changed(world):
     world.ckptscope("prepare", "--pid", target.pid)
     target.ask("allocate(2 << 20)")
     world.ckptscope("suspend", "--pid", target.pid)
-    assert control.ask_shim(target.pid).direct.outcomes["checkpoint"].moved_bytes == 2 * MIB
+    assert channel.ask(target.pid).direct.outcomes["checkpoint"].moved_bytes == 2 * MIB
     assert "ckptscope resume" in world.ckptscope("prepare", "-p", target.pid, status=1).stderr
     world.ckptscope("resume", "--pid", target.pid)
     assert target.intact()
@@ -73,7 +73,7 @@ def test_compare_has_the_direct_modes_of_a_traced_process_and_leaves_it_so(world
     target = world.start("trace", "--direct", "-o", tmp_path / "t.ckpt", mib=8)
     found = as_json(world, "cycle", "--pid", target.pid, "--compare", "--repeat", 1)
     assert list(found["modes"]) == ["stock", "fast", "kept", "direct", "direct-kept"]
-    shim = control.ask_shim(target.pid)
+    shim = channel.ask(target.pid)
     assert shim.fast and shim.direct.enabled and not (shim.keep or shim.direct.host_bytes)
     assert target.intact() and target.finish() == 0
     assert list(as_json(world, "report", tmp_path / "t.ckpt")[0]["modes"]) == list(found["modes"])

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 from ckptscope import Process
 from ckptscope.checkpoint.doctor import drivers, holdings, machine, room
-from ckptscope.checkpoint.driver import guard_status
 from ckptscope.checkpoint.host import cgroups, procfs
+from ckptscope.checkpoint.shim import orders
 from support.guard import guard_of, toggle
 from support.operating import actions, states
 from support.standin import TARGET, Target
@@ -121,7 +121,7 @@ def test_a_ruined_process_is_a_blocker_whoever_ruined_it(world):
     target = world.start("run", mib=1)
     toggle(target)
     world.set("free", 0)
-    guard_of(target, guard_status.FORCE)
+    guard_of(target, orders.FORCE_RESTORE)
     assert toggle(target)[0] == 2
     world.set("free", 1 << 30)
     found = doctor(world, "--pid", target.pid, status=1)
@@ -134,7 +134,7 @@ def test_the_guard_is_tried_out(world):
     assert doctor(world, "--pid", target.pid)["guard"].startswith("ok")
     world.faults("rm-fails-80;")
     assert "NV01_DEVICE_0 failed" in doctor(world, "--pid", target.pid)["guard"]
-    guard_of(target, {"CKPTSCOPE_GUARD": "0"})
+    guard_of(target, orders.Order("CKPTSCOPE_GUARD", "0"))
     assert doctor(world, "--pid", target.pid)["guard"].startswith("warning: It is off")
 
 
@@ -173,7 +173,7 @@ def test_a_parked_process_needs_room_for_what_is_away(world):
     target = world.start("run", mib=16, env={"CKPTSCOPE_DIRECT": "1"})
     assert "manages 16.0 MiB" in doctor(world, "--pid", target.pid)["direct"]
     Process(target.pid).lock()
-    guard_of(target, {"PARK": "1"})
+    guard_of(target, orders.PARK)
     found = doctor(world, "--pid", target.pid)
     assert found["process"].startswith("warning") and "is parked" in found["process"]
     assert "16.0 MiB is away" in found["direct"] and found["gpu-memory"].startswith("ok")

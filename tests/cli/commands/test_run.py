@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel
 from support.standin import CKPTSCOPE, MIB, TARGET, Target
 
 AS_ROOT = pytest.mark.skipif(os.geteuid() != 0, reason="attaching needs ptrace")
@@ -74,7 +74,7 @@ def test_prepare_copes_with_growth_and_can_be_released(world):
     assert target.intact()
     world.ckptscope("prepare", "--pid", target.pid, "--size", "8MiB")
     assert "released 8.0 MiB" in world.ckptscope("prepare", "-p", target.pid, "--release").stderr
-    assert control.ask_shim(target.pid).kept_bytes == 0
+    assert channel.ask(target.pid).kept_bytes == 0
 
 
 def test_prepare_refuses_what_would_not_fit_or_not_be_used(world):
@@ -125,7 +125,7 @@ def test_cycle_attaches_into_another_mount_namespace(world, tmp_path):
     found = json.loads(world.ckptscope("cycle", "--pid", target.pid, "--fast", "--json").stdout)
     assert found["cycles"][0]["phases"]["restore"]["accelerated_bytes"] > 20 * MIB
     assert target.intact()
-    assert not control.ask_shim(target.pid).fast  # cycle was not asked to leave it boosted
+    assert not channel.ask(target.pid).fast  # cycle was not asked to leave it boosted
 
 
 def test_boost_without_frida_gives_the_line_that_installs_it(world, tmp_path):

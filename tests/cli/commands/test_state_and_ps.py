@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ckptscope import Job, Process, Ruined
-from ckptscope.checkpoint.admission import ledger
+from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
 from ckptscope.experiments.measure.demo import RECORDING

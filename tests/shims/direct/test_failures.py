@@ -6,10 +6,10 @@ import resource
 
 import pytest
 
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.driver.pipe import Connection
 from ckptscope.checkpoint.driver.protocol import Op, command
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel
 from support import freezer, standin
 from support.direct import Program
 from support.guard import send, toggle
@@ -126,7 +126,7 @@ def test_host_memory_runs_out(world, program):
     limit = procfs.memory_bytes(program.pid, "VmSize") + 64 * MIB
     resource.prlimit(program.pid, resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
     assert program.act("checkpoint") == (2, "locked")
-    assert "host memory" in program.order(PARK=1).why_not_parked
+    assert "host memory" in program.refusal(PARK=1)
     resource.prlimit(program.pid, resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
     program.do("unlock")
     assert program.intact()
@@ -139,10 +139,10 @@ def test_a_capture_in_another_thread_does_not_stop_it(world, program):
 
 def test_it_acts_only_in_the_right_state(program):
     assert program.act("checkpoint") == (401, "running")
-    assert program.order(PARK=1).why_not_parked == "it is not locked"
+    assert program.refusal(PARK=1) == "it is not locked"
     assert not program.order().outcomes
     program.do("lock", "park")
-    assert program.order(COPY_AHEAD=1).why_not_copied
+    assert program.refusal(COPY_AHEAD=1)
     assert program.order(PREPARE=0, CKPTSCOPE_DIRECT=0, CKPTSCOPE_FAST=0).host_bytes
     program.do("unlock")
     assert program.intact()
@@ -175,7 +175,7 @@ def test_without_a_ptx_compiler_it_takes_the_staging_path(world):
     program = Program(world)
     program("allocate(8), create(2)")
     assert "ptxjitcompiler" in program.cycle()[0].why_not
-    assert control.ask_shim(program.pid).outcomes["checkpoint"].accelerated_bytes >= 10 * MIB
+    assert channel.ask(program.pid).outcomes["checkpoint"].accelerated_bytes >= 10 * MIB
 
 
 def test_a_driver_that_we_do_not_recognise_takes_the_staging_path(world, tmp_path):
@@ -183,7 +183,7 @@ def test_a_driver_that_we_do_not_recognise_takes_the_staging_path(world, tmp_pat
     program = Program(world, {"LD_LIBRARY_PATH": str(libraries)})
     program("allocate(8)")
     assert "not stubs that we recognise" in program.cycle()[0].why_not
-    assert control.ask_shim(program.pid).outcomes["checkpoint"].accelerated_bytes >= 8 * MIB
+    assert channel.ask(program.pid).outcomes["checkpoint"].accelerated_bytes >= 8 * MIB
 
 
 def test_the_committed_ptx_is_current():

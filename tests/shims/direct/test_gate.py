@@ -84,7 +84,7 @@ def test_a_call_that_outlasts_the_lock_leaves_the_memory_to_the_driver(world):
     (left_ms,) = struct.unpack_from("I", world.commands(program.pid)[-1], 8)
     assert 0 < left_ms <= 200  # the driver gets only the rest of the timeout
     world.faults()
-    assert "had not returned" in program.order(PARK=1).why_not_parked
+    assert "had not returned" in program.refusal(PARK=1)
     program.do("checkpoint", "restore", "unlock")
     assert answer(program) == "0" and program.intact()
     assert program.cycle()[0].why_not is None

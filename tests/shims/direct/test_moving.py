@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim import channel
 from support.direct import PATTERN, Program
 from support.guard import toggle
 from support.standin import MIB
@@ -87,7 +87,7 @@ def test_copying_ahead_leaves_only_later_changes(card):
     program = Program(card)
     _, cache = program("allocate(8, 'bf16'), allocate(4)")
     ahead = program.order(COPY_AHEAD=1)
-    assert not ahead.why_not_copied and ahead.outcomes["prepare"].packed_bytes == 8 * MIB
+    assert ahead.outcomes["prepare"].packed_bytes == 8 * MIB
     program(f"flip({cache}, 5)")
     out, _ = program.cycle()
     assert (out.unchanged_bytes, out.moved_bytes) == (10 * MIB, 2 * MIB)
@@ -97,11 +97,11 @@ def test_copying_ahead_leaves_only_later_changes(card):
 def test_an_edit_reaches_the_gpu_after_the_check(card):
     program = Program(card, keep=1)
     address = program("allocate(4, 'bf16')")
-    assert program.order(PATCH=f"{address}:00").why_not_patched
+    assert program.refusal(PATCH=f"{address}:00")
     program.do("lock", "checkpoint")
-    assert not program.order(PATCH=f"{address + 5}:c0ffee").why_not_patched
+    assert not program.refusal(PATCH=f"{address + 5}:c0ffee")
     for wrong in (f"{address + 4 * MIB - 1}:0000", f"{address}:0", f"{address}:zz", "x"):
-        assert program.order(PATCH=wrong).why_not_patched
+        assert program.refusal(PATCH=wrong)
     program.do("restore", "unlock")
     assert program(f"read({address + 5}, 3)") == b"\xc0\xff\xee"
     program(f"write({address + 5}, blocks[{address}][5:8])")
@@ -169,4 +169,4 @@ def test_the_driver_is_left_little(world):
     program = Program(world)
     program("allocate(32)")
     program.do("lock", "checkpoint")
-    assert control.ask_shim(program.pid).staging_bytes < 6 * MIB
+    assert channel.ask(program.pid).staging_bytes < 6 * MIB

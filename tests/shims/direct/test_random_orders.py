@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from ckptscope.checkpoint.driver import control
 from ckptscope.checkpoint.driver.protocol import Op
 from support.direct import Program
 from support.guard import send, toggle
@@ -49,11 +48,11 @@ def make(move, program, rng, store):
         name = rng.choice(("KEEP", "KEEP", "PACK", "THREADS"))
         program.order(**{f"CKPTSCOPE_{name}": rng.randrange(2)})
     elif move == "store":
-        control.ask_shim(program.pid, {"STORE_CHOOSE": str(store), "STORE_FINISH": "1"})
+        program.order(STORE_CHOOSE=store, STORE_FINISH=1)
     elif order := {"park": {"PARK": 1}, "copy": {"COPY_AHEAD": 1}, "drop": {"PREPARE": 0}}.get(
         move
     ):
-        program.order(**order)
+        program.refusal(**order)
     else:
         program.act(move)
 

@@ -16,7 +16,7 @@
 #include "store/crc.h"
 #include "store/folder.h"
 #include "store/image.h"
-#include "store/staged.h"
+#include "storing/staged.h"
 #include "store/trouble.h"
 
 #undef raw_syscall

@@ -15,9 +15,7 @@ from support.snapshots import chunk_names, files_in
 from support.standin import ROOT, compile_c
 
 SHIMS, HERE = ROOT / "shims", Path(__file__).parent
-PARTS = [
-    SHIMS / f"store/{name}.c" for name in ["chunks", "crc", "folder", "image", "staged", "trouble"]
-]
+PARTS = [*SHIMS.glob("store/*.c"), SHIMS / "storing/staged.c"]
 ENV = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
 
 

@@ -1,1 +1,0 @@
-"""Get the shim into a process, set its options, and ask it what it did."""

@@ -1,0 +1,1 @@
+"""The shim inside a process: getting it there, and the one channel to it."""

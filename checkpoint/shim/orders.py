@@ -1,0 +1,63 @@
+"""Everything that a shim can be told to do. `channel.ask` delivers it.
+
+Each is a row in the table of one of the shim's participants; see `shims/control/order.h`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ckptscope.checkpoint.host.cheap_typing import NamedTuple
+
+
+class Order(NamedTuple):
+    name: str
+    argument: str = "1"
+
+
+# Move a locked process's memory off the GPU, and leave its context there.
+PARK = Order("PARK")
+# Bring the direct path's copy in host memory up to date, while the program runs.
+COPY_AHEAD = Order("COPY_AHEAD")
+# Give back a prepared or kept buffer, and the direct path's idle copy.
+RELEASE = Order("PREPARE", "0")
+# Have the guard let the next restore pass, if it comes within 10 s.
+FORCE_RESTORE = Order("FORCE_RESTORE")
+# Put what the process holds on each GPU into this reply.
+SURVEY_GPUS = Order("SURVEY_GPUS")
+# Move to the store whatever of a suspended process's image is still in its memory.
+STORE_FINISH = Order("STORE_FINISH")
+# Make the staging buffer read as the image again.
+STORE_RECALL = Order("STORE_RECALL")
+# Somebody else is reading the image's chunks into the page cache.
+STORE_PREFETCHED = Order("STORE_PREFETCHED")
+
+
+def settings(variables: Mapping[str, str]) -> list[Order]:
+    """Change settings, which go by the names of their `CKPTSCOPE_` variables."""
+    return [Order(name, value) for name, value in variables.items()]
+
+
+def prepare(length: int) -> Order:
+    """Fault in a staging buffer of that many bytes, in the background."""
+    return Order("PREPARE", str(length))
+
+
+def reserve_spill(image_bytes: int) -> Order:
+    """Have a locked process set disk space aside, until its checkpoint or its unlock."""
+    return Order("RESERVE_SPILL", str(image_bytes))
+
+
+def patch(gpu_address: int, data: bytes) -> Order:
+    """Put these bytes into memory that is away, when it comes back."""
+    return Order("PATCH", f"{gpu_address}:{data.hex()}")
+
+
+def store_choose(folder: str) -> Order:
+    """Make that folder the process's store until it runs again. An empty name takes it back."""
+    return Order("STORE_CHOOSE", folder)
+
+
+def store_moved_to(folder: str) -> Order:
+    """Say where the store with the process's image is now."""
+    return Order("STORE_MOVED_TO", folder)
