@@ -9,8 +9,8 @@ from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptscope.checkpoint.driver.protocol import SHIM_LIBRARY
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.shim.channel import LIBRARY
 
 PATH = "/dev/shm/ckptscope-routes"
 PART = "routes"  # in a snapshot of a replica: the table that it had
@@ -51,7 +51,7 @@ def encode(earlier: bytes, moves: Sequence[Route]) -> bytes:
 
 def _has_routing_shim(pid: int) -> bool:
     for each in procfs.mappings(pid):
-        if os.path.basename(each.path).startswith(SHIM_LIBRARY):
+        if os.path.basename(each.path).startswith(LIBRARY):
             with suppress(OSError):
                 mapped = Path(f"/proc/{pid}/map_files/{each.start:x}-{each.end:x}")
                 return PATH.encode() in mapped.read_bytes()
@@ -68,6 +68,6 @@ def are_followed_by(pids: Sequence[int]) -> bool:
     def has_socket(links: Iterable[str]) -> bool:
         return any(link.startswith("socket:") for link in links)
 
-    is_preloaded = any(SHIM_LIBRARY in (procfs.variable(pid, "LD_PRELOAD") or "") for pid in pids)
+    is_preloaded = any(LIBRARY in (procfs.variable(pid, "LD_PRELOAD") or "") for pid in pids)
     talkers = (pid for pid in pids if has_socket(procfs.descriptors(pid).values()))
     return is_preloaded and all(map(_has_routing_shim, talkers))

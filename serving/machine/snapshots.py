@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ckptscope.checkpoint.driver.protocol import SHIM_LIBRARY
+from ckptscope.checkpoint.shim.channel import LIBRARY
 from ckptscope.errors import Error
 from ckptscope.serving.config import Model
 from ckptscope.snapshots import inputs, machine, pins
@@ -126,7 +126,7 @@ class Saved:
         }
         program = os.path.join(model.cwd, model.cmd[0]) if os.sep in model.cmd[0] else model.cmd[0]
         return lasting | {
-            "$LD_PRELOAD": " ".join(each for each in preloads if not each.endswith(SHIM_LIBRARY)),
+            "$LD_PRELOAD": " ".join(each for each in preloads if not each.endswith(LIBRARY)),
             "its folder": os.path.realpath(model.cwd),
             "its program": os.path.realpath(shutil.which(program, path=env.get("PATH")) or "/"),
         }

@@ -25,7 +25,7 @@ def includes():
     found = defaultdict(set)
     for path in (ROOT / "shims").glob("*/*.[ch]"):
         module = f"{path.parent.name}/{path.stem}"
-        found[module] |= {*re.findall(r'#include "(.*)\.h"', path.read_text())} - {module}
+        found[module] |= {*re.findall(r'#include "[./]*(.*)\.h"', path.read_text())} - {module}
     return found
 
 

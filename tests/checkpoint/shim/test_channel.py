@@ -88,8 +88,11 @@ def test_a_reply_longer_than_a_pipe_takes_at_once_arrives_whole(world, monkeypat
     program = Program(world)
     program("allocate(4)")
     program.cycle()
+    program.order(COPY_AHEAD=1)
+    program.do("lock", "checkpoint")
     folders = {
-        f"CKPTSCOPE_{name}": "/dev/null/" + name * 130 for name in ("SPILL", "STORE", "RECORD")
+        f"CKPTSCOPE_{name}": f"/dev/null/{name}".ljust(799, "x")
+        for name in ("SPILL", "STORE", "RECORD")
     }
     sent, send = [], channel._send
     monkeypatch.setattr(channel, "_send", lambda *given: sent.append(given[1]) or send(*given))
