@@ -25,7 +25,9 @@ def includes():
     found = defaultdict(set)
     for path in (ROOT / "shims").glob("*/*.[ch]"):
         module = f"{path.parent.name}/{path.stem}"
-        found[module] |= {*re.findall(r'#include "[./]*(.*)\.h"', path.read_text())} - {module}
+        for name in re.findall(r'#include "(.*)\.h"', path.read_text()):
+            other = name.removeprefix("../") if "/" in name else f"{path.parent.name}/{name}"
+            found[module] |= {other} - {module}
     return found
 
 

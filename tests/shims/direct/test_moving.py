@@ -130,7 +130,7 @@ def soak(program, cycles, whole_share):
             settings["DIRECT"] = int(park or rng.random() < 0.8)
             program.order(**{f"CKPTSCOPE_{name}": value for name, value in settings.items()})
             if rng.random() < 0.2:
-                program.order(COPY_AHEAD=1)
+                program.refusal(COPY_AHEAD=1)  # some of the modes make no copy
             if rng.random() < 0.2:
                 program(
                     f"fill({rng.choice(addresses)}, {rng.choice(['zeros', 'random', 'bf16'])!r})"

@@ -15,7 +15,7 @@ import ckptscope
 from ckptscope import Store
 from ckptscope.checkpoint.driver.protocol import Op
 from ckptscope.checkpoint.host import procfs
-from ckptscope.checkpoint.shim import channel, orders, store
+from ckptscope.checkpoint.shim import store
 from support.direct import Program
 from support.snapshots import HARMS, chunk_names, files_in, harmed
 from support.standin import MIB, compile_c
@@ -210,7 +210,8 @@ def test_a_restore_just_after_half_a_move_still_frees_what_was_moved(world, disk
     running = procfs.memory_bytes(program.pid, "RssAnon")
     program.do("lock", "checkpoint")
     resource.prlimit(program.pid, resource.RLIMIT_FSIZE, (2 * MIB,) * 2)  # packed chunks fit
-    found = channel.ask(program.pid, orders.store_choose(str(disk)), orders.STORE_FINISH).store
+    assert program.refusal(STORE_CHOOSE=disk, STORE_FINISH=1)
+    found = store.status(program.pid)
     assert found.image and found.why_not
     program.do("restore", "unlock")
     program.settled()
