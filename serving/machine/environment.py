@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ckptscope.checkpoint.accelerator import launching
-from ckptscope.checkpoint.accelerator.options import Options
+from ckptscope.checkpoint.shim import launching
+from ckptscope.checkpoint.shim.options import Options
 from ckptscope.serving.config import PORT, Model
 from ckptscope.serving.engines import keys
 from ckptscope.serving.machine.process import MARK

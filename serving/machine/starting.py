@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
-from ckptscope.checkpoint.accelerator import preload
 from ckptscope.checkpoint.errors import NotCuda
 from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.checkpoint.shim import preload
 from ckptscope.errors import Error
 from ckptscope.serving.config import PID, PORT
 from ckptscope.serving.machine import environment, gpus, ports, process, snapshots, swapping

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 
-from ckptscope.checkpoint.driver import control, guard_status, service, store
-from ckptscope.checkpoint.driver.hold import PATIENCE_S, holding
+from ckptscope.checkpoint.coordination.hold import PATIENCE_S, holding
+from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import NoProcess, NotCuda
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.job import Job
+from ckptscope.checkpoint.shim import channel, orders
 from ckptscope.errors import Error
 from ckptscope.serving.machine import gpus, snapshots
 from ckptscope.serving.machine.server import Server
@@ -49,7 +50,7 @@ def _size(server: Server, members: Job) -> int | None:
         return listed[server]
     held: Counter[str] = Counter()
     for pid in members.pids:
-        if shim := control.ask_shim(pid, guard_status.SURVEY):
+        if shim := channel.ask(pid, orders.SURVEY_GPUS):
             held.update({uuid: use.held_bytes for uuid, use in shim.guard.survey.items()})
     return max(held.values(), default=0) or None
 
@@ -63,8 +64,8 @@ def measure(server: Server, members: Job, reached: Tier | None = None) -> Outcom
             time.sleep(_POLL_S)
         elif (tier := _tier(states)) is None:
             raise Error(f"It is {' and '.join(sorted(states))}.", code="wrong_state")
-    shims = [shim for pid in members.pids if (shim := control.ask_shim(pid))]
-    stores = (store.parse(shim.fields) for shim in shims)
+    shims = [shim for pid in members.pids if (shim := channel.ask(pid))]
+    stores = (shim.store for shim in shims)
     pins = [found.image for found in stores if found and found.image]
     if tier == Tier.HOST and pins:
         assert server.record
@@ -118,7 +119,8 @@ def keep_copy(server: Server, keep: bool) -> Outcome:
         members = job(server)
         with holding(members.pids):
             for pid in members.pids:
-                control.ask_shim(pid, {"COPY_AHEAD": "1"} if keep else {"PREPARE": "0"})
+                with suppress(channel.OrderFailed):  # a copy only saves time
+                    channel.ask(pid, orders.COPY_AHEAD if keep else orders.RELEASE)
             return measure(server, members)
     return Outcome(Tier.RUNNING, host=0)
 
