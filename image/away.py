@@ -10,7 +10,6 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.checkpoint.errors import Refused
@@ -18,7 +17,8 @@ from ckptscope.checkpoint.shim import channel, orders, preload
 from ckptscope.checkpoint.shim.status import ShimStatus
 from ckptscope.errors import Error
 from ckptscope.image.memory import Memory
-from ckptscope.snapshots import formats
+from ckptscope.store import formats
+from ckptscope.store.folder import Folder
 from ckptscope.text import MIB, size
 
 CHUNK = 2 * MIB
@@ -87,7 +87,7 @@ class Away:
             raise self._unreadable()
         entries = self._read(table + TABLE.size, count * REGION.size)
         self._regions = sorted(map(_Region._make, REGION.iter_unpack(entries)))
-        self._store = Path(f"/proc/{self._pid}/root{shim.store.folder}", "chunks")
+        self._store = Folder(f"/proc/{self._pid}/root{shim.store.folder}")
         log, at, self._patches = self._read(*patches), 0, []
         while at + PATCH.size <= len(log):
             address, length = PATCH.unpack_from(log, at)
@@ -134,8 +134,8 @@ class Away:
         if self._places:
             return bytes(self._read(self._places + chunk.place, chunk.length))
 
-        name = formats.Chunk(chunk.digest, chunk.length, chunk.encoding).name
-        return bytes(formats.read_sealed(self._store / name, formats.CHUNK_MAGIC)[: chunk.length])
+        stored = formats.Chunk(chunk.digest, chunk.length, chunk.encoding)
+        return bytes(self._store.check_chunk(stored)[: chunk.length])
 
     def _decode(self, chunk: _Chunk) -> memoryview:
         kept = self._kept_bytes(chunk)

@@ -1,1 +1,1 @@
-"""The store on disk, and saving and starting whole process trees with CRIU."""
+"""Saving and starting whole process trees with CRIU."""

@@ -11,9 +11,9 @@ from pathlib import Path
 from ckptscope.checkpoint.errors import Damaged
 from ckptscope.checkpoint.host import folders
 from ckptscope.files import replacing
-from ckptscope.snapshots import checksums
-from ckptscope.snapshots.progress import Progress
-from ckptscope.snapshots.record import File
+from ckptscope.store import checksums
+from ckptscope.store.progress import Progress
+from ckptscope.store.record import File
 
 _VERSION = 1
 _KEPT_S = 30 * 24 * 3600

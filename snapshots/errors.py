@@ -1,13 +1,6 @@
 """What can go wrong with a snapshot."""
 
-from ckptscope.checkpoint.errors import Refused
 from ckptscope.errors import Error
-
-
-class Mismatch(Refused):
-    """This machine, or this version of ckptscope, cannot run the snapshot."""
-
-    code = "mismatch"
 
 
 class CriuFailed(Error):

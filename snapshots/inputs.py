@@ -13,9 +13,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ckptscope.checkpoint.errors import Refused
-from ckptscope.snapshots import checked, checksums, formats, scratch
-from ckptscope.snapshots.progress import Progress
-from ckptscope.snapshots.record import File
+from ckptscope.snapshots import checked, scratch
+from ckptscope.store import checksums, formats
+from ckptscope.store.progress import Progress
+from ckptscope.store.record import File
 from ckptscope.text import printable
 
 PART = "inputs"

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from ckptscope.checkpoint.driver import devicemap
 from ckptscope.checkpoint.host import nvml
-from ckptscope.snapshots.errors import Mismatch
-from ckptscope.snapshots.record import Gpu, Machine
+from ckptscope.store.errors import Mismatch
+from ckptscope.store.record import Gpu, Machine
 from ckptscope.text import printable
 
 # Libraries choose their routines by these when they start. The other flags of an x86 CPU concern

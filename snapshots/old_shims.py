@@ -9,9 +9,9 @@ from pathlib import Path
 from ckptscope.checkpoint.host import folders
 from ckptscope.checkpoint.shim.channel import LIBRARY
 from ckptscope.files import replacing
-from ckptscope.snapshots import checksums, formats
-from ckptscope.snapshots.progress import ignore
-from ckptscope.snapshots.record import Record
+from ckptscope.store import checksums, formats
+from ckptscope.store.progress import ignore
+from ckptscope.store.record import Record
 
 _PART = "shim-"
 

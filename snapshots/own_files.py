@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from ckptscope.checkpoint.errors import Busy
 from ckptscope.checkpoint.host import procfs
-from ckptscope.snapshots import checksums, formats
 from ckptscope.snapshots.claims import claim
 from ckptscope.snapshots.mounts import SHARED_MEMORY
-from ckptscope.snapshots.progress import ignore
-from ckptscope.snapshots.record import OwnFile, Record
+from ckptscope.store import checksums, formats
+from ckptscope.store.progress import ignore
+from ckptscope.store.record import OwnFile, Record
 from ckptscope.text import printable
 
 LARGEST = 256 << 20  # outside /dev/shm. A replica's copy takes RAM.

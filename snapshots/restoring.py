@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.checkpoint.coordination.guardian import Guardian
-from ckptscope.checkpoint.host import procfs
-from ckptscope.snapshots import formats, mounts, own_files, ports, routes, scratch, tree
+from ckptscope.checkpoint.host import namespaces, procfs
+from ckptscope.snapshots import mounts, own_files, ports, routes, scratch
 from ckptscope.snapshots.criu import images, program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.snapshots.errors import CriuFailed, NoNamespace
-from ckptscope.snapshots.record import Record
+from ckptscope.store import formats
+from ckptscope.store.record import Record
 
 _LOST_THE_PID = ("Can't fork for", "Unable to create a thread")  # as CRIU says it
 # A trial must not wait for the original's locks, or put data into its named pipes.
@@ -156,7 +157,7 @@ def restore(stack: ExitStack, plan: Plan) -> dict[int, int]:
             if not any(words in str(error) for words in _LOST_THE_PID):
                 raise
     running = running or stack.enter_context(_restored(plan, view, new_pids=True))
-    return {tree.own_pid(pid): pid for pid in procfs.descendants(running.pid)}
+    return {namespaces.own_pid(pid): pid for pid in procfs.descendants(running.pid)}
 
 
 def try_out(criu: str, place: Path, found: Record) -> None:

@@ -20,26 +20,15 @@ from ckptscope.checkpoint.shim.status import DISK_FULL
 from ckptscope.checkpoint.transition.member import Member as Held
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import Error
-from ckptscope.snapshots import (
-    checksums,
-    dumping,
-    inputs,
-    machine,
-    old_shims,
-    own_files,
-    pins,
-    record,
-    restoring,
-    tree,
-    upkeep,
-)
+from ckptscope.snapshots import dumping, inputs, machine, old_shims, own_files, restoring, tree
 from ckptscope.snapshots.criu import images, program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.snapshots.errors import CriuFailed, NoNamespace
-from ckptscope.snapshots.folder import Folder
-from ckptscope.snapshots.progress import Progress, watching
-from ckptscope.snapshots.record import Member, Record
+from ckptscope.store import checksums, collecting, pins, record
+from ckptscope.store.folder import Folder
+from ckptscope.store.progress import Progress, watching
+from ckptscope.store.record import Member, Record
 from ckptscope.text import printable, size
 
 
@@ -221,4 +210,4 @@ def save(folder: Folder, name: str, pid: int, wishes: Wishes, progress: Progress
         if not is_tidy:
             with suppress(Error, OSError):
                 folder.check_exists()
-                upkeep.sweep(folder, patience_s=0)
+                collecting.collect(folder, patience_s=0)

@@ -16,26 +16,23 @@ from ckptscope.checkpoint.shim import store
 from ckptscope.errors import Error, UsageError
 from ckptscope.snapshots import (
     checked,
-    checksums,
-    formats,
     machine,
     mounts,
     old_shims,
     own_files,
     ports,
-    record,
     restoring,
     tree,
-    upkeep,
 )
 from ckptscope.snapshots.criu import program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
-from ckptscope.snapshots.errors import Mismatch
-from ckptscope.snapshots.folder import Folder
-from ckptscope.snapshots.formats import Chunk
-from ckptscope.snapshots.progress import Progress, threads, watching
-from ckptscope.snapshots.record import Record
+from ckptscope.store import checksums, formats, record
+from ckptscope.store.errors import Mismatch
+from ckptscope.store.folder import Folder
+from ckptscope.store.formats import Chunk
+from ckptscope.store.progress import Progress, threads, watching
+from ckptscope.store.record import Record
 
 _MEND = "Copy the store again, or save the snapshot anew."
 
@@ -64,14 +61,14 @@ def _check_stored(
     """The chunks are only looked for. The shim checks each as it reads it."""
     for change in checksums.changes(place, found.parts, "Checking the snapshot", progress):
         raise change
-    chunks = upkeep.chunks_of(place, found)
+    chunks = record.chunks_of(place, found)
     if chunks:
         formats.check_key(folder.key)
     for chunk in chunks:
         with suppress(OSError):
-            if os.stat(f"{folder.chunks}/{chunk.name}").st_size == chunk.file_bytes:
+            if os.stat(folder.chunk_path(chunk)).st_size == chunk.file_bytes:
                 continue
-        formats.check_chunk(folder.chunks, chunk)  # says what is wrong
+        folder.check_chunk(chunk)  # says what is wrong
     return chunks
 
 
@@ -97,7 +94,7 @@ def _reading_ahead(folder: Folder, chunks: Sequence[Chunk]) -> Iterator[None]:
         with suppress(IndexError, OSError), open(os.devnull, "wb") as sink:
             while True:
                 chunk = left.pop()
-                fd = os.open(f"{folder.chunks}/{chunk.name}", os.O_RDONLY | os.O_NONBLOCK)
+                fd = os.open(folder.chunk_path(chunk), os.O_RDONLY | os.O_NONBLOCK)
                 try:
                     os.sendfile(sink.fileno(), fd, 0, chunk.file_bytes)
                 finally:

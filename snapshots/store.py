@@ -9,14 +9,15 @@ from ckptscope.checkpoint.driver.devicemap import DeviceMap
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import nvml
 from ckptscope.errors import Error
-from ckptscope.snapshots import machine, pins, record, scratch, upkeep
-from ckptscope.snapshots.folder import Folder
-from ckptscope.snapshots.formats import Chunk
+from ckptscope.snapshots import machine, scratch
 from ckptscope.snapshots.inputs import Watch
-from ckptscope.snapshots.pins import Pin
-from ckptscope.snapshots.progress import Progress, ignore
 from ckptscope.snapshots.starting import Replica, Wishes, start
-from ckptscope.snapshots.upkeep import Problem
+from ckptscope.store import collecting, pins, record, verifying
+from ckptscope.store.folder import Folder
+from ckptscope.store.formats import Chunk
+from ckptscope.store.pins import Pin
+from ckptscope.store.progress import Progress, ignore
+from ckptscope.store.verifying import Problem
 
 
 class Snapshot(NamedTuple):
@@ -38,7 +39,7 @@ class Snapshot(NamedTuple):
 
 
 def _read(place: Path) -> tuple[record.Record, list[Chunk]]:
-    return (found := record.read(place)), upkeep.chunks_of(place, found)
+    return (found := record.read(place)), record.chunks_of(place, found)
 
 
 class Store:
@@ -113,7 +114,7 @@ class Store:
         self._folder.check_exists()
         with self._folder.locked():
             everything = [*self._folder.snapshot_names(), *self._folder.image_names()]
-            return upkeep.verify(self._folder, *self._sort(names or everything), self._progress)
+            return verifying.verify(self._folder, *self._sort(names or everything), self._progress)
 
     def remove(self, *names: str, exited: bool = False, wait: float = 60) -> int:
         """Remove snapshots and pins, then all that nothing needs. Return the bytes freed.
@@ -135,7 +136,7 @@ class Store:
         for name in {*images, *(pin.name for pin in found if exited and pin.state == "exited")}:
             pins.release(self._folder, name)
         scratch.collect()
-        return upkeep.sweep(self._folder, wait)
+        return collecting.collect(self._folder, wait)
 
     def _sort(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
         """Return which of the names are those of snapshots, and which of pins."""

@@ -1,7 +1,6 @@
 """What /proc says about a process tree that is being saved or started."""
 
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -36,25 +35,6 @@ def check(pids: Sequence[int]) -> None:
                     )
         if (tracer := procfs.status(pid).get("TracerPid", "0")) != "0":
             raise Refused(f"{refusal}: process {tracer} traces {pid}, so CRIU cannot. Detach it.")
-
-
-def own_pid(pid: int) -> int:
-    """Return the pid that the process has in its own namespace."""
-    return int(procfs.status(pid).get("NSpid", str(pid)).split()[-1])
-
-
-def clock_ahead_ns(pid: int, clock: str) -> int:
-    """Return how far its `monotonic` or `boottime` clock is ahead of ours.
-
-    A replica's clocks go on from where they stood at the save, in a time namespace.
-    """
-
-    def offset(of: int | str) -> int:
-        number = str(getattr(time, f"CLOCK_{clock.upper()}"))
-        rows = (line.split() for line in procfs.lines(f"/proc/{of}/timens_offsets"))
-        return sum(int(s) * 10**9 + int(ns) for name, s, ns in rows if name in (clock, number))
-
-    return offset(pid) - offset("self")
 
 
 def outside_sockets(root: int) -> list[int]:

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.host import procfs, target_files
+from ckptscope.checkpoint.host.namespaces import clock_ahead_ns
 from ckptscope.checkpoint.shim import orders
 from ckptscope.checkpoint.shim.attach import ensure_shim, shim_status
 from ckptscope.checkpoint.shim.loans import Loans
 from ckptscope.errors import Error
 from ckptscope.files import CAPTURE, check_output, is_stream
 from ckptscope.nvheaders import tables
-from ckptscope.snapshots.tree import clock_ahead_ns
 from ckptscope.tracer import host, segments, sizes
 from ckptscope.tracer.capture.meta import Meta
 

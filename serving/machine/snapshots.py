@@ -12,10 +12,11 @@ from pathlib import Path
 from ckptscope.checkpoint.shim.channel import LIBRARY
 from ckptscope.errors import Error
 from ckptscope.serving.config import Model
-from ckptscope.snapshots import inputs, machine, pins
-from ckptscope.snapshots.folder import Folder
-from ckptscope.snapshots.progress import ignore
+from ckptscope.snapshots import inputs, machine
 from ckptscope.snapshots.store import Snapshot, Store
+from ckptscope.store import pins
+from ckptscope.store.folder import Folder
+from ckptscope.store.progress import ignore
 from ckptscope.text import printable
 
 # These differ from start to start, or from one login, unit, pod or node to the next.

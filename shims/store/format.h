@@ -1,5 +1,5 @@
-/* The files of a store, little-endian. snapshots/formats.py reads them, docs/snapshots.md describes
- * them, and tests/snapshots/test_formats.py holds both sides to a frozen store. */
+/* The files of a store, little-endian. store/formats.py reads them, docs/snapshots.md describes
+ * them, and tests/store/test_formats.py holds both sides to a frozen store. */
 #pragma once
 #include "base/chunk.h"
 

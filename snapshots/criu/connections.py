@@ -7,9 +7,9 @@ from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptscope.snapshots import formats
 from ckptscope.snapshots.criu import fields as f
 from ckptscope.snapshots.criu.wire import HEAD_BYTES, Image, Message
+from ckptscope.store import formats
 
 STREAM = "tcp-stream-"  # how the names of the images with a connection's state begin
 _SEQUENCE_NUMBERS = 1 << 32

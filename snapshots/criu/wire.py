@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ckptscope.checkpoint.errors import Damaged
-from ckptscope.snapshots import formats
+from ckptscope.store import formats
 
 HEAD_BYTES = 8
 _VARINT, _COUNTED = 0, 2

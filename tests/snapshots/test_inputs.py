@@ -8,8 +8,9 @@ import pytest
 
 from ckptscope import Refused
 from ckptscope.checkpoint.shim import preload
-from ckptscope.snapshots import checksums, inputs
-from ckptscope.snapshots.progress import ignore
+from ckptscope.snapshots import inputs
+from ckptscope.store import checksums
+from ckptscope.store.progress import ignore
 from support.standin import compile_c, wait_for
 
 READ = "import engine; open('weights').read()"

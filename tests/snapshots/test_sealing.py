@@ -10,8 +10,9 @@ import pytest
 
 from ckptscope import Refused, Store
 from ckptscope.checkpoint.host import procfs
-from ckptscope.snapshots import mounts, own_files, record, routes
+from ckptscope.snapshots import mounts, own_files, routes
 from ckptscope.snapshots.criu import program
+from ckptscope.store import record
 from support.snapshots import Tied, get, needs_criu
 from support.standin import CKPTSCOPE, wait_for
 

@@ -18,8 +18,8 @@ from ckptscope import Store
 from ckptscope.checkpoint.driver.service import service_thread
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.shim import preload
-from ckptscope.snapshots import record
 from ckptscope.snapshots.criu import program
+from ckptscope.store import record
 from support import freezer, guides
 from support.direct import Program
 from support.snapshots import SERVER, Server, chunk_names, files_in, get, harmed, needs_criu

@@ -9,7 +9,8 @@ import pytest
 
 import ckptscope
 from ckptscope import Busy, Refused, Store
-from ckptscope.snapshots import record, saving, scratch
+from ckptscope.snapshots import saving, scratch
+from ckptscope.store import record
 from ckptscope.tracer.capture.reader import CaptureFile
 from support.snapshots import Server, Tied, chunk_names, get, harmed, needs_criu
 from support.standin import CKPTSCOPE, wait_for

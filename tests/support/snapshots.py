@@ -14,8 +14,8 @@ import pytest
 
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import Error
-from ckptscope.snapshots import formats
 from ckptscope.snapshots.criu import program
+from ckptscope.store import formats
 from support.standin import CKPTSCOPE, wait_for
 
 SERVER = [sys.executable, str(Path(__file__).with_name("serve.py"))]

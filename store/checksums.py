@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ckptscope.checkpoint.errors import Damaged
-from ckptscope.snapshots import formats
-from ckptscope.snapshots.progress import Progress, in_parallel
-from ckptscope.snapshots.record import File
+from ckptscope.store import formats
+from ckptscope.store.progress import Progress, in_parallel
+from ckptscope.store.record import File
 
 PIECE = 16 << 20
 _READ = 1 << 20

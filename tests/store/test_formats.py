@@ -12,9 +12,9 @@ import pytest
 import ckptscope
 from ckptscope import Store, UsageError
 from ckptscope.checkpoint.shim import store
-from ckptscope.snapshots import formats, record
 from ckptscope.snapshots.criu import images
 from ckptscope.snapshots.criu.wire import Image, Message
+from ckptscope.store import formats, record
 from support.direct import Program
 from support.snapshots import HARMS, chunk_names, files_in, harmed, reseal
 from support.standin import DATA
@@ -183,7 +183,7 @@ def calls_to_keep_up(folder, count):
     body = bytes(formats.MANIFEST.size) + entries
     (folder / "images" / "many").write_bytes(formats.sealed(formats.MANIFEST_MAGIC, body))
     calls = []
-    sys.setprofile(lambda frame, *_: "snapshots" in frame.f_code.co_filename and calls.append(0))
+    sys.setprofile(lambda frame, *_: "/store" in frame.f_code.co_filename and calls.append(0))
     try:
         assert len(Store(folder).pins()) == 2 and Store(folder).verify() == []
         assert Store(folder).remove() == 0 and Store(folder).remove("many") > count * formats.BLOCK

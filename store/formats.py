@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ckptscope.checkpoint.errors import Damaged
-from ckptscope.snapshots.errors import Mismatch
+from ckptscope.store.errors import Mismatch
 from ckptscope.text import printable
 
 VERSION = 1
@@ -22,7 +22,9 @@ ENTRY = struct.Struct("<32sII")
 MANIFEST = struct.Struct("<5Q40s64s")
 SUFFIXES = {2: "raw", 3: "packed"}
 _DUMPED = 1
-_LARGEST_FILE = 1 << 28  # the manifest of 12 TiB
+LARGEST_FILE = 1 << 28  # the manifest of 12 TiB
+
+Origin = Path | str  # the file or the URL that an error is to name
 
 
 class Chunk(NamedTuple):
@@ -52,8 +54,8 @@ class Manifest(NamedTuple):
     chunks: list[Chunk]
 
 
-def damage(path: Path, problem: str) -> Damaged:
-    return Damaged(f"{printable(str(path))} {problem}.")
+def damage(origin: Origin, problem: str) -> Damaged:
+    return Damaged(f"{printable(str(origin))} {problem}.")
 
 
 def open_stored(path: Path) -> BinaryIO:
@@ -74,21 +76,29 @@ def sealed(magic: bytes, body: bytes) -> bytes:
     return checked + zlib.crc32(checked).to_bytes(4, "little")
 
 
-def read_sealed(path: Path, magic: bytes) -> memoryview:
-    """Return what comes before the file's seal, if that is in order."""
+def read_small(path: Path) -> memoryview:
+    """Return a sealed file's content, or nothing if it is too large to be one."""
     with open_stored(path) as file:
-        is_plausible = os.fstat(file.fileno()).st_size <= _LARGEST_FILE
-        content = memoryview(file.read() if is_plausible else b"")
+        is_plausible = os.fstat(file.fileno()).st_size <= LARGEST_FILE
+        return memoryview(file.read() if is_plausible else b"")
+
+
+def unsealed(content: memoryview, magic: bytes, origin: Origin) -> memoryview:
+    """Return what comes before the seal, if that is in order."""
     if len(content) >= SEAL.size:
         found, version, crc = SEAL.unpack(content[-SEAL.size :])
         if found == magic and crc == zlib.crc32(content[:-4]):
             if version != VERSION:
                 raise Mismatch(
-                    f"{printable(str(path))} has format version {version}, and this ckptscope "
+                    f"{printable(str(origin))} has format version {version}, and this ckptscope "
                     f"reads version {VERSION}. Use a newer ckptscope."
                 )
             return content[: -SEAL.size]
-    raise damage(path, "is damaged")
+    raise damage(origin, "is damaged")
+
+
+def read_sealed(path: Path, magic: bytes) -> memoryview:
+    return unsealed(read_small(path), magic, path)
 
 
 def check_key(path: Path) -> None:
@@ -102,21 +112,24 @@ def _is_valid(chunk: Chunk) -> bool:
 
 
 def read_manifest(path: Path) -> Manifest:
+    return decode_manifest(read_small(path), path)
+
+
+def decode_manifest(content: memoryview, origin: Origin) -> Manifest:
     """Return the manifest, with each chunk once."""
-    body = read_sealed(path, MANIFEST_MAGIC)
+    body = unsealed(content, MANIFEST_MAGIC, origin)
     if len(body) < MANIFEST.size or (len(body) - MANIFEST.size) % ENTRY.size:
-        raise damage(path, "is damaged")
+        raise damage(origin, "is damaged")
     flags, created, pid, namespace, started, *names = MANIFEST.unpack_from(body)
     boot, host = (name.partition(b"\0")[0].decode(errors="replace").strip() for name in names)
     chunks = [*map(Chunk._make, dict.fromkeys(ENTRY.iter_unpack(body[MANIFEST.size :])))]
     if not all(map(_is_valid, chunks)):
-        raise damage(path, "is damaged")
+        raise damage(origin, "is damaged")
     return Manifest(bool(flags & _DUMPED), created, pid, namespace, started, boot, host, chunks)
 
 
-def check_chunk(folder: Path, chunk: Chunk) -> None:
-    """Read the whole of the chunk's file, and raise `Damaged` unless it holds that chunk."""
-    path = folder / chunk.name
-    body = read_sealed(path, CHUNK_MAGIC)
-    if len(body) + SEAL.size != chunk.file_bytes or body[-ENTRY.size :] != ENTRY.pack(*chunk):
-        raise damage(path, "holds another chunk")
+def check_chunk(content: memoryview, chunk: Chunk, origin: Origin) -> None:
+    """Raise `Damaged` unless that is the content of the chunk's file."""
+    body = unsealed(content, CHUNK_MAGIC, origin)
+    if len(content) != chunk.file_bytes or body[-ENTRY.size :] != ENTRY.pack(*chunk):
+        raise damage(origin, "holds another chunk")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.host import procfs
-from ckptscope.snapshots import formats
-from ckptscope.snapshots.folder import Folder
-from ckptscope.snapshots.tree import clock_ahead_ns, own_pid
+from ckptscope.checkpoint.host.namespaces import clock_ahead_ns, own_pid
+from ckptscope.store import formats
+from ckptscope.store.folder import Folder
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 _OWNER = re.compile(r"(\S*) (\d+) (\d+) (\d+)")
@@ -97,3 +97,12 @@ def pins(folder: Folder) -> Iterator[Pin]:
 def release(folder: Folder, name: str) -> None:
     with suppress(FileNotFoundError):
         (folder.images / name).unlink()
+
+
+def chunks_of(folder: Folder, name: str) -> list[formats.Chunk]:
+    try:
+        return formats.read_manifest(folder.images / name).chunks
+    except Refused:
+        if os.path.lexists(folder.images / name):
+            raise
+        return []  # its process has just resumed

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 
-from ckptscope.snapshots import formats
+from ckptscope.store import formats
 
 FILE_NAME = "record"
 _PART_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
@@ -103,15 +103,24 @@ def encode(record: Record) -> bytes:
 
 def read(folder: Path) -> Record:
     """Return the record of the snapshot in `folder`."""
-    path = folder / FILE_NAME
-    body = formats.read_sealed(path, formats.RECORD_MAGIC)
+    return decode(formats.read_small(folder / FILE_NAME), folder / FILE_NAME)
+
+
+def decode(content: memoryview, origin: formats.Origin) -> Record:
+    body = formats.unsealed(content, formats.RECORD_MAGIC, origin)
     try:
         record: Record = _typed(Record, json.loads(bytes(body)))
     except (ValueError, RecursionError):
-        raise formats.damage(path, "is damaged") from None
+        raise formats.damage(origin, "is damaged") from None
     parts = {part.path for part in record.parts}
     named = {*record.shared.values(), *(m.manifest for m in record.members if m.manifest)}
     named |= {file.part for file in record.own}
     if not named <= parts or not all(map(_PART_NAME.fullmatch, parts)):
-        raise formats.damage(path, "is damaged")
+        raise formats.damage(origin, "is damaged")
     return record
+
+
+def chunks_of(place: Path, found: Record) -> list[formats.Chunk]:
+    """Return each chunk of the snapshot at `place` once, in about the order of a restore."""
+    manifests = (formats.read_manifest(place / m.manifest) for m in found.members if m.manifest)
+    return [*dict.fromkeys(chunk for manifest in manifests for chunk in manifest.chunks)]

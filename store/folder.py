@@ -1,7 +1,7 @@
 """A store's folder: what lies where, its lock, and changes that survive a crash.
 
-Writers and starters share the lock, and only a sweep holds it alone. So a chunk is safe from the
-moment that a writer finds it until a manifest names it.
+Writers and starters share the lock, and only the collector holds it alone. So a chunk is safe
+from the moment that a writer finds it until a manifest names it.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ from typing import TypeVar
 
 from ckptscope.checkpoint.errors import Busy, Refused
 from ckptscope.errors import Error, UsageError
+from ckptscope.store import formats
 from ckptscope.text import folder_name, printable
 
 NAME = re.compile(r"\w[\w.@:+-]{0,127}", re.ASCII)
@@ -65,6 +66,15 @@ class Folder:
         names = {*names_in(self.path)} - {"lock"} if self.path.is_dir() else None
         if names is None or (names and not names & {"key", "chunks", "snapshots"}):
             raise Error(f"There is no store at {self}. Check the path.", code="not_found")
+
+    def chunk_path(self, chunk: formats.Chunk) -> str:
+        return f"{self.chunks}/{chunk.name}"  # a `Path` for each of thousands would slow a start
+
+    def check_chunk(self, chunk: formats.Chunk) -> memoryview:
+        """Return the content of the chunk's file, or raise `Damaged` unless it holds that chunk."""
+        path = Path(self.chunk_path(chunk))
+        formats.check_chunk(content := formats.read_small(path), chunk, path)
+        return content
 
     def snapshot_names(self) -> list[str]:
         return [*filter(NAME.fullmatch, names_in(self.snapshots))]
@@ -206,6 +216,6 @@ class Folder:
         sync(self.snapshots)
 
     def withdraw(self, name: str) -> None:
-        """Turn a snapshot into a draft, which the next sweep removes."""
+        """Turn a snapshot into a draft, which the next collection removes."""
         self.place_of(name).rename(self._new_draft_name())
         sync(self.snapshots)

@@ -1,0 +1,1 @@
+"""The store: its format, its folder, pins, collecting, and remotes."""
