@@ -38,7 +38,7 @@ from typing import Any
 from timing import spread
 
 import ckptscope
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host import killing, procfs
 from ckptscope.checkpoint.shim import channel
 from ckptscope.snapshots.criu import program
 from ckptscope.text import GIB, MIB, parse_size, size
@@ -59,7 +59,7 @@ def ask(port: int, path: str = "/") -> str:
 
 
 def end(*pids: int) -> None:
-    program.kill(pids)
+    killing.kill_trees(pids)
     for pid in pids:
         with suppress(ChildProcessError):
             os.waitpid(pid, 0)
@@ -356,7 +356,7 @@ def attempt(label: str, work: Callable[[], None]) -> None:
     except Exception:
         args.failed = True
         print(f"  FAILED, {label}: {traceback.format_exc(limit=-2)[-2500:]}")
-        program.kill(procfs.descendants(os.getpid()))
+        killing.kill_trees(procfs.descendants(os.getpid()))
 
 
 def main() -> int:
@@ -388,7 +388,7 @@ def main() -> int:
             os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
             print(f"{part}:")
             attempt(part, parts[part])
-            program.kill(procfs.descendants(os.getpid()))
+            killing.kill_trees(procfs.descendants(os.getpid()))
             os.chdir(origin)
         print(f"  ({time.perf_counter() - began:.0f} s)")
     bytecode.cleanup()

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ckptscope.checkpoint.driver import devicemap, service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import NoProcess, Refused
+from ckptscope.checkpoint.errors import InUse, NoProcess
 from ckptscope.checkpoint.host.log import WARNING, log
 from ckptscope.checkpoint.transition import arguments, operations
 from ckptscope.checkpoint.transition.observer import Observer, ProgressCallback
@@ -242,10 +242,9 @@ class Job:
 
     def _refuse_newcomers(self, run: Transition) -> None:
         for client in self._newcomers(run):
-            raise Refused(
+            raise InUse(
                 f"Process {client.pid} of the tree began to use CUDA meanwhile. "
                 "Try again once the program has finished starting.",
-                code="busy",
             )
 
     def _forget_the_dead(self) -> None:

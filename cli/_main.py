@@ -15,7 +15,7 @@ from contextlib import suppress
 from ckptscope.cli._output import flush, has_printed, note, prepare_streams, print_json
 from ckptscope.cli._remedies import use_flags_of, worded
 from ckptscope.cli._startup import quick_imports
-from ckptscope.errors import Error, UsageError, code_of
+from ckptscope.errors import Error, NotInstalled, UsageError, code_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -99,10 +99,9 @@ def _dispatch_if_installed(argv: list[str]) -> int:
     except ModuleNotFoundError as error:
         if not error.name or error.name.startswith("ckptscope"):
             raise
-        raise Error(
+        raise NotInstalled(
             f"This command needs {error.name}, which is not installed. "
             "Install ckptscope with its dependencies: pip install .",
-            code="not_installed",
         ) from None
 
 

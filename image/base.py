@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import Missing, Refused
 from ckptscope.image.bounds import Bounds
 
 Advance = Callable[[int], None]  # is told of each run of bytes that has been dealt with
@@ -64,9 +64,8 @@ class Source(ABC):
         for each in self.allocations:
             if each.gpu_address is not None and 0 <= gpu_address - each.gpu_address < each.length:
                 return each.offset + gpu_address - each.gpu_address
-        raise Refused(
+        raise Missing(
             f"The direct path has not moved the memory at GPU address {gpu_address:#x}, so its "
             "place in the image is not known. `image map` lists what is, and `image find` gives "
             "the offsets of the rest.",
-            code="not_found",
         )

@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptscope.checkpoint.errors import Busy, Refused
+from ckptscope.checkpoint.errors import Busy, NotAllowed
 from ckptscope.checkpoint.host import procfs
 from ckptscope.snapshots import mounts, own_files, routes, scratch, tree
 from ckptscope.snapshots.criu import connections, images, program
@@ -83,10 +83,9 @@ def dump(criu: str, root: int, draft: Path, is_final: bool, **options: Any) -> D
     """
     keep_tcp = tree.talks_to_itself([root, *procfs.descendants(root)])
     if keep_tcp and is_final and not _can_keep_connections():
-        raise Refused(
+        raise NotAllowed(
             f"The processes of {root} talk to each other over TCP, and CRIU needs CAP_NET_ADMIN "
             "to save that. Nothing was stopped. Give this container that capability.",
-            code="no_permission",
         )
     before = {*draft.iterdir()}
     for _ in range(_TRIES):

@@ -1,5 +1,6 @@
 """What can go wrong with a snapshot."""
 
+from ckptscope.checkpoint.errors import NoRoom
 from ckptscope.errors import Error
 
 
@@ -7,6 +8,10 @@ class CriuFailed(Error):
     """CRIU is missing, or could not do its part."""
 
     code = "criu"
+
+
+class CriuNoRoom(NoRoom, CriuFailed):
+    """CRIU filled a disk."""
 
 
 class NoNamespace(CriuFailed):

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import InUse
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import UsageError
 from ckptscope.snapshots import mounts, routes
@@ -77,11 +77,10 @@ def choose(
                     raise
                 ports[old] = _take(stack, group, 0, shares=False)
         except OSError as error:
-            raise Refused(
+            raise InUse(
                 f"It cannot listen on port {ports[old]} of {group[0].address}: {error.strerror}. "
                 f"Give this replica another port in place of {old}."
                 + (f" If its own processes dial that port, {_NEEDS_SHIM}" * (not can_move)),
-                code="busy",
                 options=["port"],
             ) from None
     return ports
@@ -130,12 +129,11 @@ def names_to_move(stack: ExitStack, files: Image, is_sealed: bool, can_move: boo
             continue
         if as_listed(name) in taken or not claim(stack, name):
             if not moves:
-                raise Refused(
+                raise InUse(
                     f"Its Unix socket {printable(as_listed(name))} is in use. Stop the program "
                     "that has it, or start this replica in a container of its own."
                     + f" Or {_NEEDS_SHIM}"
                     * (not can_move),
-                    code="busy",
                 )
             found.append(name)
         elif moves and folder and not os.path.isdir(folder):

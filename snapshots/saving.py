@@ -14,7 +14,7 @@ from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import NoRoom, Refused
-from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.checkpoint.host import killing, nvml, procfs
 from ckptscope.checkpoint.shim import channel, store
 from ckptscope.checkpoint.shim.status import DISK_FULL
 from ckptscope.checkpoint.transition.member import Member as Held
@@ -121,10 +121,9 @@ def _prove(criu: str, draft: Path, found: Record, stop: bool, progress: Progress
     if needed > min(hostroom.rooms(os.getpid()).values(), default=needed):
         problem = f"there is no room in RAM for a second copy of its {size(needed)}"
         if stop:
-            raise Refused(
+            raise NoRoom(
                 f"Cannot try the snapshot before the program is stopped: {problem}. Nothing was "
                 "changed. Free some memory, or save it without stopping it.",
-                code="no_room",
             )
         return [f"It was not tried out, since {problem}."]
     try:
@@ -181,7 +180,7 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
             folder.publish(draft, name, wishes.replace)
 
         if wishes.stop:
-            program.kill([root, *procfs.descendants(root)])
+            killing.kill_trees([root])
             for pin in pinned.values():
                 pins.release(folder, pin)
         elif transition.failures:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.checkpoint.driver.devicemap import DeviceMap
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import InUse
 from ckptscope.checkpoint.host import nvml
 from ckptscope.errors import Error
 from ckptscope.snapshots import machine, scratch
@@ -126,10 +126,9 @@ class Store:
         snapshots, images = self._sort(names)
         for pin in found:
             if pin.name in images and pin.state == "in use":
-                raise Refused(
+                raise InUse(
                     f"Process {pin.pid} needs the image {pin.name}. Nothing was removed. "
                     "Resume or kill the process first.",
-                    code="busy",
                 )
         for name in snapshots:
             self._folder.withdraw(name)

@@ -6,7 +6,6 @@ from the moment that a writer finds it until a manifest names it.
 
 import ctypes
 import errno
-import fcntl
 import os
 import re
 import shutil
@@ -16,7 +15,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from ckptscope.checkpoint.errors import Busy, Refused
+from ckptscope.checkpoint.errors import Busy, Exists, Missing, Refused
+from ckptscope.checkpoint.host import locks
 from ckptscope.errors import Error, UsageError
 from ckptscope.store import formats
 from ckptscope.text import folder_name, printable
@@ -65,7 +65,7 @@ class Folder:
         """An empty folder counts as an empty store."""
         names = {*names_in(self.path)} - {"lock"} if self.path.is_dir() else None
         if names is None or (names and not names & {"key", "chunks", "snapshots"}):
-            raise Error(f"There is no store at {self}. Check the path.", code="not_found")
+            raise Missing(f"There is no store at {self}. Check the path.")
 
     def chunk_path(self, chunk: formats.Chunk) -> str:
         return f"{self.chunks}/{chunk.name}"  # a `Path` for each of thousands would slow a start
@@ -93,7 +93,7 @@ class Folder:
 
     def not_found(self, name: str) -> Error:
         there = ", ".join(self.snapshot_names()) or "none"
-        return Error(f"The store {self} has no snapshot {name}. It has: {there}.", code="not_found")
+        return Missing(f"The store {self} has no snapshot {name}. It has: {there}.")
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Callable[[], None]]:
@@ -149,14 +149,9 @@ class Folder:
         fd, deadline = self._open_lock(), time.monotonic() + patience_s
         with ExitStack() as stack:
             stack.callback(os.close, fd)
-            while True:
-                with suppress(BlockingIOError):
-                    fcntl.flock(fd, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-                    break
-                if time.monotonic() >= deadline:
-                    raise Busy(f"The store {self} is in use. Try again later.")
-                time.sleep(0.02)
-            stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child may share it
+            if not locks.wait_for_lock(fd, lambda: time.monotonic() >= deadline, shared=not alone):
+                raise Busy(f"The store {self} is in use. Try again later.")
+            stack.callback(locks.unlock, fd)
             yield
 
     def _new_draft_name(self) -> Path:
@@ -187,9 +182,8 @@ class Folder:
             )
 
     def taken(self, name: str) -> Refused:
-        return Refused(
+        return Exists(
             f"The store {self} has a snapshot {name} already. Choose another name, or replace it.",
-            code="exists",
             options=["replace"],
         )
 

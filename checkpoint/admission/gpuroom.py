@@ -15,7 +15,7 @@ from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.devicemap import uuid_text
 from ckptscope.checkpoint.driver.pipe import GiveUp
-from ckptscope.checkpoint.errors import NoRoom, Refused
+from ckptscope.checkpoint.errors import NoRoom, Refused, WrongState
 from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 from ckptscope.text import MIB, size
@@ -186,9 +186,8 @@ def admitted(
             time.sleep(_POLL_S)
             for client in clients:
                 if (state := client.state()) == "running" or state != was.setdefault(client, state):
-                    raise Refused(
+                    raise WrongState(
                         f"Process {client.pid} became {state} while we waited for room.",
-                        code="wrong_state",
                         pids=[client.pid],
                     )
             wanted = None

@@ -10,7 +10,7 @@ import ctypes
 from collections.abc import Iterable
 from functools import cache
 
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import Shared
 from ckptscope.checkpoint.host import native
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 from ckptscope.text import size
@@ -51,4 +51,4 @@ def check(pids: Iterable[int]) -> None:
     found = {pid: amount for pid in pids if (amount := of(pid).imported_bytes)}
     if found:
         causes = " ".join(describe(*each) for each in found.items())
-        raise Refused(f"{causes} Nothing was checkpointed. {REMEDY}.", code="shared", pids=found)
+        raise Shared(f"{causes} Nothing was checkpointed. {REMEDY}.", pids=found)

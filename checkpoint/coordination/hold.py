@@ -6,7 +6,6 @@ reach the process, and ends when its holders are gone. NVIDIA's clients do not t
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -17,7 +16,7 @@ from ckptscope.checkpoint.driver import liveness, service
 from ckptscope.checkpoint.driver.pipe import GiveUp, open_pipe
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import Busy
-from ckptscope.checkpoint.host import marks, procfs
+from ckptscope.checkpoint.host import locks, marks, procfs
 from ckptscope.checkpoint.host.log import DEBUG, log
 
 VARIABLE = "CKPTSCOPE_HOLD"  # the tokens of the holds that a child process inherits
@@ -26,7 +25,6 @@ PATIENCE_S = 300.0  # a stock checkpoint of the largest GPU takes a few minutes
 _ACTIVITIES = (State.LOCKING, State.CHECKPOINTING, State.RESTORING)  # signs, by their offset
 _ACTIVITY_SIGNS = range(len(_ACTIVITIES))
 _TOKEN_SIGNS = range(1 << 56, 2 << 56)
-_LONGEST_PAUSE_S = 0.02
 
 _in_force: ContextVar[tuple[Hold, ...]] = ContextVar("holds", default=())
 _open: set[Hold] = set()
@@ -56,12 +54,8 @@ class Hold:
             if token in _TOKEN_SIGNS and marks.find_sign(self.fd, range(token, token + 1)):
                 self.token = token
                 return
-        pause_s = 0.001
-        while not self._try():
-            if give_up():
-                raise self._busy()
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        if not locks.wait_for_lock(self.fd, give_up):
+            raise self._busy()
         self.token = _TOKEN_SIGNS[int.from_bytes(os.urandom(7))]
         marks.show_sign(self.fd, self.token)
 
@@ -80,7 +74,7 @@ class Hold:
         """End the hold, also for the guardians that share it, unless it was handed to one."""
         if self.fd >= 0 and not self.handed_over:
             marks.remove_signs(self.fd, range(_TOKEN_SIGNS.stop))
-            fcntl.flock(self.fd, fcntl.LOCK_UN)
+            locks.unlock(self.fd)
         self.close()
 
     def close(self) -> None:
@@ -89,13 +83,6 @@ class Hold:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
-
-    def _try(self) -> bool:
-        try:
-            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
 
     def _busy(self) -> Busy:
         if thread := service.find_service_thread(self.pid):

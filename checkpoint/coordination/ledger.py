@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.pipe import GiveUp
 from ckptscope.checkpoint.errors import Busy, NoProcess, NotCuda
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host import locks, procfs
 from ckptscope.errors import Error, UsageError
 
 TYPE_CHECKING = False
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 VARIABLE = "CKPTSCOPE_RUNTIME_DIR"
 _VERSION = 2
 _PARENTS = ("/tmp", "/dev/shm")  # not $TMPDIR: every command must find the same folder
-_ORPHAN_S = 10.0  # how long a claim of an earlier version outlasts its client
 _PROBE_S = 0.05
 _TURN_PATIENCE_S = 30.0
 CLAIM_PATIENCE_S = 120.0  # how long anybody waits for a claim to end
@@ -112,16 +111,13 @@ def _live_amounts(path: str) -> dict[str, int]:
     if not isinstance(amounts, dict) or not all(isinstance(n, int) for n in amounts.values()):
         amounts = {}
     with open(path) as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not locks.try_lock(file.fileno(), shared=True):
             return amounts
     # Its client was killed, and the driver goes on without it.
     if isinstance(members, list) and found.get("namespace") == procfs.pid_namespace():
         is_live = any(map(_is_still_at_work, members))
     else:  # we cannot ask its processes
-        age_s = time.time() - os.stat(path).st_mtime
-        is_live = age_s < (CLAIM_PATIENCE_S if members else _ORPHAN_S)
+        is_live = time.time() - os.stat(path).st_mtime < CLAIM_PATIENCE_S
     if amounts and is_live:
         return amounts
     os.unlink(path)
@@ -131,15 +127,11 @@ def _live_amounts(path: str) -> dict[str, int]:
 def _take_turn(fd: int, give_up: GiveUp | None) -> None:
     """A turn lasts milliseconds, unless its client has been stopped, as by Ctrl-Z."""
     deadline = time.monotonic() + _TURN_PATIENCE_S
-    while True:
-        with suppress(BlockingIOError):
-            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if time.monotonic() > deadline or (give_up and give_up()):
-            raise Busy(
-                "Another ckptscope client is in the middle of its check for room, and does not go "
-                "on. Nothing was changed. If it is stopped, continue it or end it."
-            )
-        time.sleep(0.001)
+    if not locks.wait_for_lock(fd, lambda: time.monotonic() > deadline or (give_up and give_up())):
+        raise Busy(
+            "Another ckptscope client is in the middle of its check for room, and does not go "
+            "on. Nothing was changed. If it is stopped, continue it or end it."
+        )
 
 
 @contextmanager
@@ -150,7 +142,7 @@ def claims(give_up: GiveUp | None = None) -> Iterator[Counter[str]]:
         if folder := _folder():
             fd = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, fd)
-            stack.callback(fcntl.flock, fd, fcntl.LOCK_UN)  # a forked child may share it
+            stack.callback(locks.unlock, fd)
             _take_turn(fd, give_up)
             for path in (f"{folder}/{n}" for n in os.listdir(folder) if n.endswith(".claim")):
                 with suppress(FileNotFoundError, IsADirectoryError, PermissionError):

@@ -9,7 +9,7 @@ from ckptscope.checkpoint.driver import backends, liveness, service
 from ckptscope.checkpoint.driver.pipe import PATIENCE_S, Connection, GiveUp
 from ckptscope.checkpoint.driver.protocol import Action, Op, command, state_name
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import DriverError, NoProcess, Overdue
+from ckptscope.checkpoint.errors import DriverError, LockPending, NoProcess, Overdue
 from ckptscope.checkpoint.host import marks, procfs
 
 GRACE_S = 1.0  # how long the driver may outlast a lock's timeout before we stop waiting
@@ -55,7 +55,7 @@ class Client:
             raise self.failure(action, result, state)
 
     def lock(self, timeout_ms: int, give_up: GiveUp | None = None) -> None:
-        """Lock the process. After `Overdue`, a lock that was sent may still land."""
+        """Lock the process. After `LockPending`, the lock may still land."""
         deadline = time.monotonic() + timeout_ms / 1000 + GRACE_S
 
         def is_over() -> bool:
@@ -64,13 +64,13 @@ class Client:
         try:
             result, state = self._ask(Action.LOCK, timeout_ms, {}, is_over)
         except Overdue as overdue:
-            if overdue.sent:
-                overdue.code = "timeout"
-                overdue.args = (
-                    f"Cannot lock {self.pid}: the driver is still waiting for its kernels. If that "
-                    "lock succeeds later, it is undone at once. Try again when they have ended.",
-                )
-            raise
+            if not overdue.sent:
+                raise
+            raise LockPending(
+                f"Cannot lock {self.pid}: the driver is still waiting for its kernels. If that "
+                "lock succeeds later, it is undone at once. Try again when they have ended.",
+                options=["timeout"],
+            ) from None
         if result:
             raise self.failure(Action.LOCK, result, state)
 
@@ -113,8 +113,7 @@ class Client:
             raise NoProcess(f"Process {self.pid} has exited.")
 
     def has_exited(self) -> bool:
-        found = procfs.stat(self.pid)
-        return not found or found.started != self.started or found.is_ending
+        return not procfs.is_alive(self.pid, self.started)
 
     def _reply_pipe(self) -> str:
         thread = service.find_service_thread(self.pid)

@@ -4,7 +4,7 @@ import os
 import time
 
 from ckptscope.checkpoint.driver import service
-from ckptscope.checkpoint.errors import NoProcess, Unreachable
+from ckptscope.checkpoint.errors import NoProcess, NotOurs, Unreachable
 from ckptscope.checkpoint.host import cgroups, procfs
 
 _TRACER_SAMPLES = 50  # 10 ms apart: under strace a thread stops often, but never for long
@@ -57,10 +57,9 @@ def no_permission(pid: int) -> Unreachable:
         why = "is not dumpable, or has a group or a capability that we lack. Run"
     else:
         why = f"belongs to user {owner}. Run as that user, or"
-    return Unreachable(
+    return NotOurs(
         f"No permission to open the pipes of process {pid}, which {why} as root with "
         "CAP_SYS_PTRACE and CAP_DAC_OVERRIDE.",
-        code="no_permission",
     )
 
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from ckptscope.checkpoint.driver import liveness, service
 from ckptscope.checkpoint.driver.protocol import CONNECT, REPLY, Op, command
 from ckptscope.checkpoint.errors import Busy, Overdue, Unreachable
-from ckptscope.checkpoint.host import marks, procfs
+from ckptscope.checkpoint.host import locks, marks, procfs
 
 GiveUp = Callable[[], bool]
 
@@ -61,7 +61,7 @@ class Connection:
             with ExitStack() as public:
                 requests = self._open(public, self._thread.write_fd, os.O_WRONLY)
                 replies = self._open(public, self._thread.read_fd, os.O_RDONLY)
-                public.callback(fcntl.flock, requests, fcntl.LOCK_UN)  # a fork may share it
+                public.callback(locks.unlock, requests)
                 self._take_turn(requests, patience_s)
                 read_fd, write_fd = self._request_pair(requests, replies, patience_s)
                 self._answers = self._open(private, read_fd, os.O_RDONLY)
@@ -106,10 +106,8 @@ class Connection:
         return read_fd, write_fd
 
     def _take_turn(self, fd: int, patience_s: float) -> None:
-        for _ in self._tries(patience_s):
-            with suppress(BlockingIOError):
-                return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.001)
+        tries = self._tries(patience_s)  # which raises when it is time to give up
+        locks.wait_for_lock(fd, lambda: next(tries))
 
     def _send(self, fd: int, message: bytes) -> None:
         try:

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 from ckptscope.checkpoint.driver.protocol import Action
-from ckptscope.checkpoint.errors import DriverError, Refused, Ruined
+from ckptscope.checkpoint.errors import (
+    AlreadyRuined,
+    DriverError,
+    DriverNoRoom,
+    DriverTimedOut,
+    DriverWrongState,
+    Refused,
+    Ruined,
+    WrongState,
+)
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
 OUT_OF_MEMORY = 2
@@ -111,7 +120,11 @@ _IN_A_RESTORE = {
 }
 _NEEDED = ("running", "locked", "checkpointed", "locked")  # by action
 _OPTIONS = {101: ("device_map",), NOT_READY: ("timeout",)}
-_CODES = {WRONG_STATE: "wrong_state", NOT_READY: "timeout", OUT_OF_MEMORY: "no_room"}
+_KINDS: dict[int, type[DriverError]] = {
+    WRONG_STATE: DriverWrongState,
+    NOT_READY: DriverTimedOut,
+    OUT_OF_MEMORY: DriverNoRoom,
+}
 _NEXT = {  # by state: the remedy, and the command for it
     "running": ("a toggle would lock and checkpoint it", "toggle"),
     "locked": ("unlock it to let it run", "unlock"),
@@ -125,9 +138,12 @@ _NEXT = {  # by state: the remedy, and the command for it
 
 
 def _wrong_state(pid: int, state: str, problem: str, remedy: str, command: str | None) -> Refused:
-    code = Ruined.code if state == "failed" else "wrong_state"
     message = f"{problem}. Nothing was changed; {remedy}."
-    return Refused(message, code=code, command=command, pids=[pid])
+    if state != "failed":
+        return WrongState(message, command=command, pids=[pid])
+    error = AlreadyRuined(message, OPERATING_SYSTEM, state)
+    error.pids = (pid,)
+    return error
 
 
 def not_running(pid: int, doing: str, state: str) -> Refused:
@@ -172,9 +188,7 @@ def explain(pid: int, action: Action | None, result: int, state: str) -> DriverE
         remedy = "The driver will not try again, so restart the program"
     verb = "query" if action is None else action.name.lower()
     message = f"Cannot {verb} {pid}: {cause} ({label}). It is {state}. {remedy}."
-    kind = Ruined if state == "failed" else DriverError
+    kind: type[DriverError] = Ruined if state == "failed" else _KINDS.get(result, DriverError)
     error = kind(message.format(needed=_NEEDED[action or 0]), result, state)
     error.options, error.command, error.pids = _OPTIONS.get(result, ()), command, (pid,)
-    if kind is DriverError:
-        error.code = _CODES.get(result, error.code)
     return error

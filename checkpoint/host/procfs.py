@@ -65,6 +65,19 @@ def start_time(pid: int) -> int | None:
     return found.started if found else None
 
 
+def is_alive(pid: int, started: int | None) -> bool:
+    """Return whether the process that started then is there, and has not begun to exit."""
+    found = stat(pid)
+    return found is not None and found.started == started and not found.is_ending
+
+
+def remains(pid: int, started: int | None) -> bool:
+    """Return whether it still holds anything. Its first thread may be dead before the others."""
+    if not (found := stat(pid)) or found.started != started:
+        return False
+    return found.state not in "ZX" or len(threads(pid)) > 1
+
+
 def status(pid: int) -> dict[str, str]:
     pairs = (line.partition(":") for line in lines(f"/proc/{pid}/status"))
     return {key: value.strip() for key, _, value in pairs}
@@ -147,13 +160,13 @@ def command_line(pid: int) -> list[str]:
     return read(f"/proc/{pid}/cmdline").split("\0")[:-1]
 
 
-def descendants(pid: int) -> list[int]:
+def descendants(*roots: int) -> list[int]:
     """Parents come before their children."""
     children: dict[int, list[int]] = {}
     for other in numbered("/proc"):
         if found := stat(other):
             children.setdefault(found.parent, []).append(other)
-    family = [pid]
+    family = [*roots]
     for member in family:
         family += children.pop(member, [])
-    return family[1:]
+    return family[len(roots) :]

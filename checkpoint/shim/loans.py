@@ -18,7 +18,7 @@ _RETRY_S = 1.0
 
 def _put_back(pid: int, started: int | None, orders: list[tuple[str, str]]) -> None:
     with suppress(NoProcess, NotCuda, channel.OrderFailed):
-        if started is not None and procfs.start_time(pid) == started:
+        if procfs.is_alive(pid, started):
             channel.ask(pid, *map(Order._make, orders))
 
 

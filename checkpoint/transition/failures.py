@@ -7,13 +7,15 @@ from ckptscope.checkpoint.driver import results
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import DriverError, NoRoom
+from ckptscope.checkpoint.errors import DriverDamaged, DriverError, DriverNoRoom, NoRoom, Ruined
 from ckptscope.checkpoint.shim import channel, store
 from ckptscope.checkpoint.shim.codes import Code
 from ckptscope.checkpoint.shim.status import GUARD_REFUSED, ShimStatus
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.errors import Error
 from ckptscope.text import size
+
+_KINDS: dict[Code, type[DriverError]] = {Code.NO_ROOM: DriverNoRoom, Code.DAMAGED: DriverDamaged}
 
 
 def _no_room(pid: int, problem: str) -> NoRoom:
@@ -65,9 +67,9 @@ def interpret(client: Client, action: Action, error: DriverError) -> Error:
     if shim and error.result != results.WRONG_STATE and (part := _shims_part(shim, action, state)):
         code, why = part
         message = f"Cannot {action.name.lower()} {client.pid}, which is {state}. {why}"
-        if code in (Code.NO_ROOM, Code.DAMAGED) and state != State.FAILED:
-            return code.error(message, pids=[client.pid])
-        error.args, error.command = (message,), None
+        kind = Ruined if state == State.FAILED else _KINDS.get(code, DriverError)
+        error = kind(message, error.result, state)
+        error.pids = (client.pid,)
     return error
 
 

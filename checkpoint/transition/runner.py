@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from ckptscope.checkpoint.coordination import hold
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import Busy, Cancelled, NoProcess, Refused
+from ckptscope.checkpoint.errors import Busy, Cancelled, LockPending, NoProcess, WrongState
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.host.log import INFO, WARNING, log
 from ckptscope.checkpoint.transition import arguments, steps
@@ -186,7 +186,7 @@ class Transition(Stepper):
                 f"Process {member.pid} is {member.state}, so it takes no commands. "
                 "If that lasts, restart it or leave it out."
             )
-            raise Busy(message) if member.state.is_passing else Refused(message, code="wrong_state")
+            raise Busy(message) if member.state.is_passing else WrongState(message)
 
     def _undo_or_hand_over(self) -> None:
         """What we cannot undo now, the guardian undoes when it can. It stays held until then."""
@@ -209,7 +209,7 @@ class Transition(Stepper):
         """Make the result, and return the error that the operation ends with."""
         error = error or next(iter(self.losses), None)
         for member in self.members if isinstance(error, Cancelled) else ():
-            if isinstance(member.error, Busy):  # it was we who stopped waiting
+            if isinstance(member.error, Busy | LockPending):  # it was we who stopped waiting
                 member.error = error
         if error and not any(member.error for member in self.members):
             named = error.pids if isinstance(error, Error) else ()

@@ -11,11 +11,13 @@ from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import (
     Busy,
     DriverError,
+    LockPending,
     NoProcess,
     NoRoom,
     NotCuda,
     Overdue,
     Ruined,
+    WrongState,
 )
 from ckptscope.checkpoint.host.log import DEBUG, log
 from ckptscope.checkpoint.transition import parallel, steps
@@ -233,7 +235,7 @@ class Stepper:
         else:
             parallel.for_each(members, attempt, width, tell, abort)
         if failures := self.failures[known:]:
-            if not self._is_undoing and isinstance(failures[0], Busy):
+            if not self._is_undoing and isinstance(failures[0], Busy | LockPending):
                 self.check_cancelled()
             raise failures[0]
 
@@ -315,12 +317,12 @@ class Stepper:
             self.log.end(member, State.EXITED)
         elif isinstance(error, DriverError):
             state = State(error.state)
-            is_foreign = error.code == "wrong_state" and state != member.state
+            is_foreign = isinstance(error, WrongState) and state != member.state
             by_us = not is_foreign and (member.is_ours or state != member.state)
             self.log.end(member, state, by_us)
         elif isinstance(error, Overdue) and not error.sent:
             self.log.end(member, member.state, member.is_ours)
-        elif not isinstance(error, Overdue):
+        elif not isinstance(error, Overdue | LockPending):
             with suppress(Error, OSError):
                 client: Client = member.client
                 state = steps.observe(client, client.when_busy(time.monotonic() + _ANSWER_S))

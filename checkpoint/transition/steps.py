@@ -9,7 +9,7 @@ from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.pipe import GiveUp
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import DriverError, Refused
+from ckptscope.checkpoint.errors import DriverError, DriverWrongState, Refused
 from ckptscope.checkpoint.shim import channel, orders
 from ckptscope.errors import Error
 
@@ -38,9 +38,7 @@ def _act(client: Client, action: Action, pairs: Mapping[bytes, bytes] | None = N
 def lock(client: Client, timeout_ms: int, give_up: GiveUp) -> None:
     try:
         client.lock(timeout_ms, give_up)
-    except DriverError as error:
-        if error.code != "wrong_state":
-            raise
+    except DriverWrongState as error:
         from ckptscope.checkpoint.transition import failures
 
         raise failures.interpret(client, Action.LOCK, error) from None  # it may be parked or ruined

@@ -109,5 +109,5 @@ def run(args: Namespace) -> None:
     except Error as error:
         if error.code not in ("invalid_api_key", "admin_key_needed"):
             raise
-        words = f"The gateway wants another key. Set {' or '.join(_KEY_VARIABLES)}."
-        raise Error(words, code=error.code) from None
+        error.args = (f"The gateway wants another key. Set {' or '.join(_KEY_VARIABLES)}.",)
+        raise

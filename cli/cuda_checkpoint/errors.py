@@ -25,7 +25,7 @@ def complain(operation: str, pid: int, error: Exception, usage: str) -> None:
         note(f"{error}\n\n{usage}")
     elif operation == "get-restore-tid":
         note(f"Could not find restore thread for process ID {pid}")
-    elif not operation or isinstance(error, Refused):
+    elif not operation or (isinstance(error, Refused) and not isinstance(error, DriverError)):
         # The driver was not asked. The cause comes first: CRIU logs only 127 bytes.
         can_force = isinstance(error, Refused) and "force" in error.options
         note(f"{error} CKPTSCOPE_FORCE=1 skips this check." if can_force else str(error))

@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from ckptscope.checkpoint.errors import Unreachable
 from ckptscope.errors import Error, UsageError
 
 _CONNECT_S = 10
@@ -16,6 +17,14 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
 }
+
+
+class GatewayError(Error):
+    """What a gateway said in refusal, with the code that it gave."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class Client:
@@ -76,9 +85,8 @@ class Client:
                 body = response.read(_LARGEST_ANSWER)
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             why = getattr(error, "strerror", None) or error
-            raise Error(
+            raise Unreachable(
                 f"No answer from {self._url}: {why}. Check that `ckptscope serve` runs there.",
-                code="unreachable",
                 options=("url",),
             ) from None
         if response.status == 200:
@@ -86,7 +94,7 @@ class Client:
         refusal = _object_in(body).get("error")
         if not (isinstance(refusal, dict) and refusal.keys() >= {"message", "code"}):
             raise self._stranger(f"status {response.status}")
-        raise Error(str(refusal["message"]), code=str(refusal["code"]))
+        raise GatewayError(str(refusal["message"]), str(refusal["code"]))
 
 
 def _object_in(body: bytes) -> dict[str, Any]:

@@ -1,23 +1,19 @@
-"""A server's processes: starting them, finding all of them again, and ending them."""
+"""A server's processes: starting them, and finding all of them again."""
 
 import os
-import signal
 import subprocess
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host.killing import Processes
 
 MARK = "CKPTSCOPE_SERVER"  # a variable that every process of one server inherits
 
-_POLL_S = 0.01
 # The program runs only once we have said so. If we die first, the read fails and nothing starts.
 _GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "sh")
-
-Members = dict[int, int]  # pids, each with its start time
 
 
 def spawn(
@@ -51,13 +47,6 @@ def outputs(pid: int) -> Iterator[str]:
             yield os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
-def remains(pid: int, started: int) -> bool:
-    """Return whether it still holds anything. Its first thread may be dead before the others."""
-    if not (found := procfs.stat(pid)) or found.started != started:
-        return False
-    return found.state not in "ZX" or len(procfs.numbered(f"/proc/{pid}/task")) > 1
-
-
 class Family(NamedTuple):
     """What a server's processes are known by. A worker may leave its session and its tree, and one
     from a snapshot has another's variables, but hardly any loses every sign."""
@@ -67,7 +56,7 @@ class Family(NamedTuple):
     log: Path | None
     mark: str | None
 
-    def members(self) -> Members:
+    def members(self) -> Processes:
         stats = {pid: found for pid in procfs.numbered("/proc") if (found := procfs.stat(pid))}
         root = stats.get(self.pid or 0)
         # If the number is somebody else's now, nothing is left of the session.
@@ -89,26 +78,3 @@ class Family(NamedTuple):
         if self.log and str(self.log) in outputs(pid):
             return True
         return bool(self.mark) and procfs.variable(pid, MARK) == self.mark
-
-
-def send(members: Members, *signals: signal.Signals) -> None:
-    for pid, started in members.items():
-        with suppress(OSError):
-            for number in signals if remains(pid, started) else ():
-                os.kill(pid, number)
-
-
-def await_end(members: Members, give_up: Callable[[], bool]) -> Members:
-    """Wait for the processes to end, and return those that have not."""
-    while (members := {p: s for p, s in members.items() if remains(p, s)}) and not give_up():
-        time.sleep(_POLL_S)
-    return members
-
-
-def kill(family: Family, known: Members, give_up: Callable[[], bool]) -> Members:
-    """Kill them all, and whatever they fork meanwhile. Return those that would not die."""
-    while members := {p: s for p, s in (known | family.members()).items() if remains(p, s)}:
-        send(members, signal.SIGKILL)
-        if left := await_end(members, give_up):
-            return left
-    return {}

@@ -1,6 +1,5 @@
 """The folder in which a gateway notes its servers, so that the next one finds them after a kill."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host import locks, procfs
 from ckptscope.checkpoint.host.folders import state_folder
 from ckptscope.errors import Error
 from ckptscope.files import replacing
@@ -44,8 +43,7 @@ class Record(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        found = procfs.stat(self.pid)
-        return bool(found and found.started == self.started and found.state not in "ZX")
+        return procfs.is_alive(self.pid, self.started)
 
 
 def boot() -> str:
@@ -75,15 +73,10 @@ class Records:
         """Take the folder, unless a gateway has it."""
         lock = os.open(folder / "lock", os.O_RDONLY | os.O_CREAT, 0o600)
         deadline = time.monotonic() + patience_s
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return cls(folder.resolve(), lock)
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    os.close(lock)
-                    return None
-                time.sleep(0.02)
+        if locks.wait_for_lock(lock, lambda: time.monotonic() >= deadline):
+            return cls(folder.resolve(), lock)
+        os.close(lock)
+        return None
 
     @classmethod
     def take(cls, config: Path, shared: bool = False) -> "Records":

@@ -11,10 +11,11 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host.killing import Processes
 from ckptscope.serving.config import Model
 from ckptscope.serving.exchange import LOG_QUOTE
 from ckptscope.serving.machine import logs
-from ckptscope.serving.machine.process import Family, Members, remains
+from ckptscope.serving.machine.process import Family
 from ckptscope.serving.machine.records import Record
 from ckptscope.serving.machine.site import Site
 from ckptscope.serving.scheduling.state import Tier
@@ -30,7 +31,7 @@ class Server:
         self.log: Path | None = Path(record.log) if record and record.log else None
         self.log_start = 0
         self.child: subprocess.Popen[bytes] | None = None
-        self.detached: Members = {}  # its processes that have left the tree
+        self.detached: Processes = {}  # its processes that have left the tree
         self.cuda_pids: list[int] = []  # as they were last found
         self.suspended: set[int] = set()
         self.tier = Tier.STOPPED
@@ -54,7 +55,7 @@ class Server:
     @property
     def roots(self) -> list[int]:
         """The processes at or below which all of its own are."""
-        detached = (pid for pid, started in self.detached.items() if remains(pid, started))
+        detached = (pid for pid, started in self.detached.items() if procfs.remains(pid, started))
         return [self.record.pid, *detached] if self.record else []
 
     def note(self, record: Record) -> None:

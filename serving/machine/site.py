@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ckptscope.checkpoint.host import nvml
+from ckptscope.checkpoint.host.killing import Processes
 from ckptscope.serving.config import Config
 from ckptscope.serving.machine.logs import Logs
-from ckptscope.serving.machine.process import Members
 from ckptscope.serving.machine.records import Records
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Site:
     notice: Callable[[str], None]
     suspends_before_ending: bool = False
     servers: dict["Server", None] = field(default_factory=dict)  # that have a process
-    undying: Members = field(default_factory=dict)  # processes that outlived SIGKILL
+    undying: Processes = field(default_factory=dict)  # processes that outlived SIGKILL
     is_paused: bool = False  # for a hand-over
     closing: threading.Event = field(default_factory=threading.Event)
     hurrying: threading.Event = field(default_factory=threading.Event)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
-from ckptscope.checkpoint.errors import NotCuda
+from ckptscope.checkpoint.errors import NoRoom, NotCuda
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.shim import preload
 from ckptscope.errors import Error
@@ -138,7 +138,7 @@ def _await_ready(server: Server) -> None:
             return
         if death := server.death():
             lacks_room = _OUT_OF_MEMORY.search("\n".join(server.last_lines[-12:]))
-            raise Error(death, code="no_room" if lacks_room else None)
+            raise (NoRoom if lacks_room else Error)(death)
         if time.monotonic() - began > model.start_timeout:
             raise Error(
                 f"{model.ready or 'Its port'} did not give 200 within {model.start_timeout:g} s. "

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ckptscope.checkpoint.errors import NotCuda
+from ckptscope.checkpoint.host import killing
 from ckptscope.errors import Error
-from ckptscope.serving.machine import environment, ports, process, snapshots, swapping
+from ckptscope.serving.machine import environment, ports, snapshots, swapping
 from ckptscope.serving.machine.records import Record
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.scheduling.state import Outcome, Tier
@@ -40,9 +41,9 @@ def stop(server: Server) -> Outcome:
             is_asked = _run_stop_command(server, record)
             if not is_asked:
                 is_asked = server.tier in (Tier.RUNNING, Tier.STOPPED)
-                process.send(members if is_asked else {}, signal.SIGTERM, signal.SIGCONT)
+                killing.send(members if is_asked else {}, signal.SIGTERM, signal.SIGCONT)
             if is_asked:
-                process.await_end(members, give_up)
+                killing.await_end(members, give_up)
             _kill(server, members)
     else:
         _forget(server)
@@ -57,9 +58,9 @@ def kill(server: Server) -> None:
     _kill(server, {})
 
 
-def _kill(server: Server, known: process.Members) -> None:
+def _kill(server: Server, known: killing.Processes) -> None:
     give_up = _after(server, _KILL_S, _HURRIED_S)
-    if left := process.kill(server.family, known, give_up):
+    if left := killing.kill(lambda: known | server.family.members(), give_up):
         server.site.undying.update(left)
         server.site.notice(
             f"Process {min(left)} of {server.model.name} does not end, even by SIGKILL. It is "

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from ckptscope.checkpoint.coordination.hold import PATIENCE_S, holding
-from ckptscope.checkpoint.driver import service
+from ckptscope.checkpoint.driver import results, service
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import NoProcess, NotCuda
+from ckptscope.checkpoint.errors import NoProcess, NotCuda, Ruined, WrongState
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.job import Job
 from ckptscope.checkpoint.shim import channel, orders
@@ -63,7 +63,7 @@ def measure(server: Server, members: Job, reached: Tier | None = None) -> Outcom
         if any(state.is_passing for state in states) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         elif (tier := _tier(states)) is None:
-            raise Error(f"It is {' and '.join(sorted(states))}.", code="wrong_state")
+            raise WrongState(f"It is {' and '.join(sorted(states))}.")
     shims = [shim for pid in members.pids if (shim := channel.ask(pid))]
     stores = (shim.store for shim in shims)
     pins = [found.image for found in stores if found and found.image]
@@ -151,7 +151,8 @@ def look(server: Server, is_needed: bool) -> Outcome | None:
         is_known = server.cuda_pids and all(map(procfs.stat, server.cuda_pids))
         states = {*(Job(server.cuda_pids) if is_known else job(server)).states().values()}
         if State.FAILED in states:
-            raise Error(f"The driver has given up on {server.model.name}.", code="ruined")
+            message = f"The driver has given up on {server.model.name}."
+            raise Ruined(message, results.OPERATING_SYSTEM, State.FAILED)
         is_away = not states.isdisjoint((State.PARKED, State.CHECKPOINTED))
         if _tier(states) == max(server.tier, Tier.HOST) or any(s.is_passing for s in states):
             return None

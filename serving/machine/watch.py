@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Coroutine
 from typing import Any
 
+from ckptscope.checkpoint.host import killing
 from ckptscope.errors import Error
-from ckptscope.serving.machine import gpus, process, snapshots, swapping
+from ckptscope.serving.machine import gpus, snapshots, swapping
 from ckptscope.serving.machine.mover import Mover
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.machine.threads import blocking
@@ -55,7 +56,7 @@ class Watch:
         found = []
         if (silent_s := self._loop.time() - self._observed_at) > _STALE_S:
             found.append(f"The GPUs could not be read for {silent_s:.0f} s.")
-        if any(process.remains(*member) for member in list(self._site.undying.items())):
+        if killing.remaining(dict(self._site.undying)):
             found.append("A server does not end, even by SIGKILL.")
         return found
 

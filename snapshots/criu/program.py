@@ -4,18 +4,17 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.errors import Missing, NotAllowed
+from ckptscope.checkpoint.host import killing, procfs
 from ckptscope.interrupts import Deferred
 from ckptscope.snapshots.criu import connections
-from ckptscope.snapshots.errors import CriuFailed, NoNamespace
+from ckptscope.snapshots.errors import CriuFailed, CriuNoRoom, NoNamespace
 from ckptscope.text import printable
 
 VARIABLE = "CKPTSCOPE_CRIU"
@@ -23,7 +22,6 @@ _OLDEST = 4
 _CAP_SYS_ADMIN, _CAP_CHECKPOINT_RESTORE = 21, 40
 _MOST_ERRORS = 4
 _HARMLESS = "Can't setup RLIMIT_NOFILE for self"
-_DYING_S = 10.0
 _READY = "ckptscope-ready"
 # A replica belongs to the cgroup of whoever starts it.
 _OPTIONS = ["--no-default-config", "--manage-cgroups=ignore", "--file-locks"]
@@ -38,16 +36,14 @@ def find() -> str:
     name = os.environ.get(VARIABLE) or "criu"
     path = shutil.which(name) or shutil.which(name, path="/usr/local/sbin:/usr/sbin")
     if not path:
-        raise CriuFailed(
+        raise Missing(
             f"A snapshot needs CRIU {_OLDEST}, and there is no program {printable(name)}. "
             f"Install it, or set {VARIABLE} to its path.",
-            code="not_found",
         )
     capabilities = int(procfs.status(os.getpid()).get("CapEff", "-1"), 16)
     if not capabilities & (1 << _CAP_SYS_ADMIN | 1 << _CAP_CHECKPOINT_RESTORE):
-        raise CriuFailed(
+        raise NotAllowed(
             "CRIU needs root's rights. Run this as root, and in a container as a privileged one.",
-            code="no_permission",
         )
     said = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace")
     version = re.search(r"Version: ((\d+)\S*)", said.stdout)
@@ -80,10 +76,7 @@ def _failure(verb: str, printed: bytes) -> CriuFailed:
     message = "\n  ".join([f"CRIU could not {verb} the processes. It said:", *errors])
     if "Can't get 1:16 opt" in said:
         message += "\nOn Linux 6.16 and later, a program with a TCP socket needs CRIU 4.2."
-    return CriuFailed(
-        message,
-        code="no_room" if re.search("No space left|quota exceeded", said) else None,
-    )
+    return (CriuNoRoom if re.search("No space left|quota exceeded", said) else CriuFailed)(message)
 
 
 def dump(
@@ -175,28 +168,9 @@ class Restore:
         raise _failure("start", printed)
 
 
-def kill(pids: Sequence[int]) -> None:
-    """Kill the processes, and wait a while for them to give up what they hold."""
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    deadline = time.monotonic() + _DYING_S
-    for pid in pids:
-        while len(procfs.numbered(f"/proc/{pid}/task")) > 1 or lives(pid):
-            if time.monotonic() > deadline:
-                return
-            time.sleep(0.005)
-
-
-def lives(pid: int) -> bool:
-    return (found := procfs.stat(pid)) is not None and found.state not in "ZX"
-
-
 def abandon(pid: int, started: int) -> None:
     """Kill what the `Restore` with that pid has made. It then ends by itself."""
-    deadline = time.monotonic() + _DYING_S
-    while (found := procfs.stat(pid)) and found.started == started and lives(pid):
-        if time.monotonic() > deadline:
-            return kill([pid])
-        kill(procfs.descendants(pid))
+    deadline = time.monotonic() + killing.DYING_S
+    while procfs.is_alive(pid, started):
+        killing.kill_trees([pid] if time.monotonic() > deadline else procfs.descendants(pid))
         time.sleep(0.005)

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 class Error(Exception):
     """A failure whose message names the cause and the remedy.
 
-    `code` is a stable word for the kind of failure, such as `no_room`. The message speaks of no
-    flag. Instead, `options` names the arguments that bear on the remedy, and `command` names the
-    command that would apply it to the processes `pids`. The command line spells those out.
+    `code` is a stable word for the kind of failure, such as `no_room`, and is that of the class.
+    The message speaks of no flag. Instead, `options` names the arguments that bear on the remedy,
+    and `command` the command that would apply it to the processes `pids`. The command line spells
+    those out.
     """
 
     code = "error"
@@ -21,13 +22,11 @@ class Error(Exception):
     def __init__(
         self,
         *args: object,
-        code: str | None = None,
         options: Iterable[str] = (),
         command: str | None = None,
         pids: Iterable[int] = (),
     ) -> None:
         super().__init__(*args)
-        self.code = code or self.code
         self.options, self.command, self.pids = tuple(options), command, tuple(pids)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -47,14 +46,32 @@ class UsageError(Error):
     code = "usage"
 
 
+class NotFound(Error):
+    """There is no such process, file or program."""
+
+    code = "not_found"
+
+
+class NoPermission(Error):
+    """We may not do that."""
+
+    code = "no_permission"
+
+
+class NotInstalled(Error):
+    """A package that this needs is missing."""
+
+    code = "not_installed"
+
+
 def code_of(error: BaseException) -> str:
     """Return the `code` of one of our errors, or a word for the kind of any other exception."""
     if isinstance(error, Error):
         return error.code
     kinds: dict[type[BaseException], str] = {
         KeyboardInterrupt: "cancelled",
-        FileNotFoundError: "not_found",
-        PermissionError: "no_permission",
+        FileNotFoundError: NotFound.code,
+        PermissionError: NoPermission.code,
         OSError: "system",
         MemoryError: "system",
     }

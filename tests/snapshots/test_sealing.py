@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from ckptscope import Refused, Store
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host import killing, procfs
 from ckptscope.snapshots import mounts, own_files, routes
-from ckptscope.snapshots.criu import program
 from ckptscope.store import record
 from support.snapshots import Tied, get, needs_criu
 from support.standin import CKPTSCOPE, wait_for
@@ -35,7 +34,7 @@ def save_and_stop(snapshot, server):
 
 
 def kill(pid):
-    program.kill([pid, *procfs.descendants(pid)])
+    killing.kill_trees([pid])
 
 
 @pytest.fixture

@@ -71,7 +71,13 @@ def test_replicas_run_beside_the_original_and_from_a_copy_of_the_store(world, sn
         assert get(replica["ports"][str(server.port)]) == server.answer
         assert os.getsid(replica["pid"]) == replica["pid"]
         os.kill(replica["pid"], signal.SIGTERM)
-    wait_for(lambda: not any(program.lives(parent) for parent, _ in snapshot.parents))
+    wait_for(
+        lambda: (
+            not any(
+                procfs.is_alive(parent, procfs.start_time(parent)) for parent, _ in snapshot.parents
+            )
+        )
+    )
 
 
 @needs_criu

@@ -24,10 +24,12 @@ TIED = [sys.executable, str(Path(__file__).with_name("tied_servers.py"))]
 
 @functools.cache
 def _why_no_criu():
+    if os.getenv("CI"):  # where every test must run, and fail if it cannot
+        return None
     try:
         works = subprocess.run([program.find(), "check"], capture_output=True).returncode == 0
     except Error as error:
-        return None if error.code == "not_found" and os.getenv("CI") else str(error)
+        return str(error)
     return None if works else "CRIU does not work on this machine: see `criu check`"
 
 
