@@ -1,5 +1,6 @@
 """The servers' logs: one file for each living server, read from its end and kept small."""
 
+import errno
 import itertools
 import os
 import re
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from ckptscope.serving.engines.keys import RANDOM_KEY
 from ckptscope.text import MIB, printable
@@ -70,6 +72,14 @@ def _trim(log: Path, is_low: bool) -> None:
         file.truncate(0)  # first, since the copy may find no room
     with (log if is_low else log.with_suffix(".log.1")).open("ab" if is_low else "wb") as file:
         file.write(kept)
+
+
+def open_for_server(log: Path) -> BinaryIO:
+    """Open the log for appending, unless its disk is full: few programs survive a failed print."""
+    log.parent.mkdir(0o700, parents=True, exist_ok=True)
+    if shutil.disk_usage(log.parent).free < _LARGEST_ON_LOW_DISK:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return log.open("ab")
 
 
 def tail(log: Path, most_bytes: int, keys: Iterable[str | None] = (), start: int = 0) -> str:

@@ -12,7 +12,7 @@ from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.shim import preload
 from ckptscope.errors import Error
 from ckptscope.serving.config import PID, PORT
-from ckptscope.serving.machine import environment, gpus, ports, process, snapshots, swapping
+from ckptscope.serving.machine import environment, gpus, logs, ports, process, snapshots, swapping
 from ckptscope.serving.machine.records import Record, boot
 from ckptscope.serving.machine.server import PROBE_S, Server
 from ckptscope.serving.scheduling.state import Outcome, Tier
@@ -61,8 +61,7 @@ def _note(
 def _open_log(server: Server) -> BinaryIO:
     assert server.log
     try:
-        server.log.parent.mkdir(0o700, parents=True, exist_ok=True)
-        return server.log.open("ab")
+        return logs.open_for_server(server.log)
     except OSError as error:
         server.site.notice(
             f"{server.model.name} runs without a log. Cannot write {server.log}: {error.strerror}."
@@ -127,7 +126,7 @@ def _save(server: Server, saved: snapshots.Saved) -> None:
 def _await_ready(server: Server) -> None:
     model, site, began = server.model, server.site, time.monotonic()
     while True:
-        server.allow(4 * PROBE_S)  # for one look; the start's own limit is kept below
+        server.allow(model.start_timeout + 4 * PROBE_S)  # the start's own limit is kept below
         is_ready = not site.is_paused and server.answers(min(PROBE_S, model.start_timeout))
         server.is_paused = False  # before the look at the site, which sets its flag before it looks
         if site.is_paused:

@@ -64,7 +64,9 @@ class Watch:
         """Find out whether a request that got nothing was only slow, or its server hangs."""
         if server := self._mover.servers.get(instance):
             server.timeouts += 1
-            self._begin(("timeout", server), self._judge_timeout(instance, server))
+            if ("timeout", server) not in self._checks:
+                instance.in_flight += 1  # or it would be swapped out unjudged, and hang again
+                self._begin(("timeout", server), self._judge_timeout(instance, server))
 
     def _begin(self, purpose: object, check: Coroutine[Any, Any, None]) -> None:
         if purpose in self._checks:
@@ -196,9 +198,13 @@ class Watch:
 
     async def _judge_timeout(self, instance: Instance, server: Server) -> None:
         changes, heard_at = instance.changes, server.heard_at
-        is_hung = server.timeouts >= _TIMEOUTS_IN_A_ROW or server.is_frozen()
-        if not is_hung and instance.tier == Tier.RUNNING:
-            is_hung = not await blocking(server.answers) and server.heard_at == heard_at
-        if is_hung and instance.changes == changes:
-            why = f"The server of {instance.name} hangs: its requests get no answer."
-            self._mover.condemn(instance, why + server.last_words())
+        try:
+            is_hung = server.timeouts >= _TIMEOUTS_IN_A_ROW or server.is_frozen()
+            if not is_hung and instance.tier == Tier.RUNNING:
+                is_hung = not await blocking(server.answers) and server.heard_at == heard_at
+            if (is_hung or server.timeouts >= _TIMEOUTS_IN_A_ROW) and instance.changes == changes:
+                why = f"The server of {instance.name} hangs: its requests get no answer."
+                self._mover.condemn(instance, why + server.last_words())
+        finally:
+            self._mover.scheduler.leave(instance, None)
+            self._mover.plan_soon()

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 import yaml
 
 from ckptscope.checkpoint.admission.gpuroom import MARGIN
+from ckptscope.checkpoint.host import procfs
 from support.standin import CKPTSCOPE, MIB, ROOT, wait_for
 
 SERVER = [sys.executable, "-S", str(ROOT / "tests" / "support" / "model_server.py"), "${PORT}"]
@@ -33,6 +34,10 @@ def kill_servers(folder):
             os.killpg(json.loads(record.read_text())["pid"], 9)
 
 
+def is_gone(pid):
+    return not (found := procfs.stat(pid)) or found.state == "Z"
+
+
 def text_of(stream):
     """The tokens of a streamed answer, which must be complete."""
     *events, last = (line[6:] for line in stream.decode().splitlines() if line)
@@ -41,8 +46,8 @@ def text_of(stream):
 
 
 class Gateway:
-    def __init__(self, world, models, *flags, env=None, **settings):
-        self.world, self.flags = world, flags
+    def __init__(self, world, models, *flags, env=None, under=(), **settings):
+        self.world, self.flags, self.under = world, flags, under
         self.file, self.log = world.folder / "models.yaml", world.folder / "log"
         self.env = {"XDG_STATE_HOME": str(world.folder / "state"), **(env or {})}
         if criu := os.getenv("CKPTSCOPE_CRIU"):
@@ -54,10 +59,26 @@ class Gateway:
     def configure(self, models, **settings):
         self.file.write_text(yaml.safe_dump({"models": models, **settings}, sort_keys=False))
 
-    def start(self):
-        command = [*CKPTSCOPE, "serve", self.file, "--listen", "127.0.0.1:0", *self.flags]
+    def reload(self, models, **settings):
+        self.configure(models, **settings)
+        return self.ask("/admin/reload", b"")
+
+    def take_over(self):
+        """Start its successor, which has the log from now on. Return the old gateway's process."""
+        old = self.popen
+        self.start("--take-over")
+        return old
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+    def start(self, *flags):
+        command = [*CKPTSCOPE, "serve", self.file, "--listen", "127.0.0.1:0", *self.flags, *flags]
+        if self.log.exists():
+            self.log.rename(f"{self.log}.{len(self.world.started)}")
         with self.log.open("w") as log:
-            self.popen = self.world.popen(command, self.env, stdout=log)
+            self.popen = self.world.popen([*self.under, *command], self.env, stdout=log)
         wait_for(lambda: self.events("listening") or self.popen.poll() is not None, 90)
         self.url = self.events("listening")[0]["url"]
 

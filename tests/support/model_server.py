@@ -2,9 +2,13 @@
 
 With MIB it holds that much on the stand-in GPU, and checks it for every token, so that an answer
 blocks while the server is suspended and changes if its data does. With LOAD=late in the
-environment, it first uses CUDA for its first token.
+environment, it first uses CUDA for its first token. With WANTS_KEY it refuses other keys. It adds
+each request's `nonce` to the file LEDGER, and gives NAME in its answers.
+
+Some paths make it misbehave: /fall-ill, /hang, /leak, and /hang-up.
 """
 
+import contextlib
 import functools
 import io
 import json
@@ -18,7 +22,7 @@ from pathlib import Path
 
 port, mib = int(sys.argv[1]), sys.argv[2:]
 seen = {"hangups": 0, "sent": 0, "healthy": True}
-one_at_a_time = threading.Lock()
+one_at_a_time, hung = threading.Lock(), threading.Event()
 
 
 @functools.cache
@@ -27,12 +31,18 @@ def load():
     return runpy.run_path(Path(__file__).resolve().with_name("target.py"))
 
 
-def token():
-    if not mib:
-        return "ok "
+@contextlib.contextmanager
+def cuda_context():
     with one_at_a_time:
         cuda = load()
         cuda["call"]("cuCtxSetCurrent", cuda["context"])
+        yield cuda
+
+
+def token():
+    if not mib:
+        return "ok "
+    with cuda_context() as cuda:
         return "damaged " if cuda["check"]() else "ok "
 
 
@@ -48,9 +58,22 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if hung.is_set():
+            threading.Event().wait()
+        if (key := os.getenv("WANTS_KEY")) and self.headers["Authorization"] != f"Bearer {key}":
+            return self.answer({}, 401)
         if self.path == "/health":
             return self.answer({}, 200 if seen["healthy"] else 500)
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path == "/hang-up":
+            seen["hangups"] += 1
+            self.close_connection = True
+            return None
+        if self.path == "/hang":
+            hung.set()
+        if self.path == "/leak":
+            with cuda_context() as cuda:
+                cuda["allocate"](int(body) << 20)
         if self.path == "/v1/chat/completions":
             return self.complete(json.loads(body))
         seen["healthy"] &= self.path != "/fall-ill"
@@ -62,6 +85,10 @@ class Handler(BaseHTTPRequestHandler):
     def complete(self, request):
         """Besides OpenAI's fields: `pause` between tokens, and `hold` until that file exists."""
         count, head = request.get("max_tokens", 3), {"model": request["model"], "id": os.getpid()}
+        head["name"] = os.getenv("NAME")
+        if "nonce" in request:
+            with open(os.environ["LEDGER"], "a") as ledger:
+                ledger.write(f"{request['nonce']}\n")
         if not request.get("stream"):
             message = {"role": "assistant", "content": "".join(token() for _ in range(count))}
             return self.answer({**head, "choices": [{"index": 0, "message": message}]})

@@ -11,7 +11,7 @@ import pytest
 
 from ckptscope import Job, Process, Store
 from ckptscope.checkpoint.host import procfs
-from support.gateway import MODEL_MIB, SERVER, model, room_for
+from support.gateway import MODEL_MIB, SERVER, is_gone, model, room_for
 from support.standin import MIB, TARGET, wait_for
 
 
@@ -21,10 +21,6 @@ def cuda(**settings):
 
 def real_states(gateway, names):
     return [Job([gateway.row(name)["pid"]], tree=True).state() for name in names]
-
-
-def is_gone(pid):
-    return not (found := procfs.stat(pid)) or found.state == "Z"
 
 
 def test_models_stay_while_they_fit_and_go_down_each_in_its_way(world, serve):
