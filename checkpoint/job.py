@@ -135,6 +135,7 @@ class Job:
         *,
         force: bool = False,
         keep_context: bool = False,
+        free: int | str | None = None,
         store: str | os.PathLike[str] | None = None,
         cancel: Event | None = None,
     ) -> Result:
@@ -142,24 +143,27 @@ class Job:
 
         Unless `force` is given, `NoRoom` is raised if the images would not fit in host memory.
         With `keep_context`, processes on the direct path are parked instead: their memory leaves
-        the GPU and their contexts stay. With `store`, the images go to that folder.
+        the GPU and their contexts stay. With `free` too, in bytes or as text such as "8GiB", only
+        about that much leaves: what is cheapest to bring back. With `store`, the images go to that
+        folder.
         """
+        amount = arguments.to_free(free, keep_context)
         folder = None if store is None else os.path.abspath(folder_name(store))
 
-        def take_off(run: Transition) -> None:
+        def take_off(run: Transition, amount: int | None) -> None:
             if self._tree:
                 run.log.add_facts(fellows=[client.identity for client in self._clients])
-            operations.suspend(run, force, keep_context, folder)
+            operations.suspend(run, force, keep_context, folder, amount)
             run.check_cancelled()
 
         with self._transition("suspend", timeout_ms, cancel=cancel) as run, ExitStack() as later:
-            take_off(run)
+            take_off(run, amount)
             for _ in range(_MOST_ROUNDS):
                 if not (newcomers := self._newcomers(run)):
                     break
                 late = self._new_transition(newcomers, "suspend", timeout_ms, cancel=cancel)
                 run.members += late.members
-                take_off(later.enter_context(late))
+                take_off(later.enter_context(late), amount and 0)
             else:
                 self._refuse_newcomers(run)
         return run.result
@@ -171,11 +175,14 @@ class Job:
         timeout_ms: int = DEFAULT_TIMEOUT_MS,
         force: bool = False,
         wait: float = 0,
+        overlap: bool = False,
         cancel: Event | None = None,
     ) -> Result:
         """Restore all the processes, then unlock all. If one cannot be restored, none is.
 
         Unless `force` is given, `NoRoom` is raised if they do not fit within `wait` seconds.
+        With `overlap`, parked ones do not wait until all fits, but take GPU memory as another job
+        gives it back, for up to 30 s of `wait`.
         `device_map` names other GPUs, as `"OLD=NEW,…"` or as a dict of UUIDs. If some processes
         have died or are ruined, the others run, and then `NoProcess` or `Ruined` is raised.
         """
@@ -186,8 +193,26 @@ class Job:
         with self._transition("resume", timeout_ms, **how) as run:
             if self._tree:
                 operations.report_lost_fellows(run)
-            operations.resume(run, pairs, force, wait)
+            operations.resume(run, pairs, force, wait, overlap)
         return run.result
+
+    def drop_cache(self) -> None:
+        """Have the program empty its cache, which a suspend then neither moves nor keeps.
+
+        That holds until its next request. `Refused` says why it keeps the cache.
+        """
+        from ckptscope.checkpoint.shim import cache
+
+        self._find_members()
+        cache.drop([client for client in self._clients or self._roots if not client.has_exited()])
+
+    def copy_ahead(self, free: int | str) -> None:
+        """Copy to host memory, while the job runs, what a park with that `free` would take."""
+        from ckptscope.checkpoint.shim import parts
+
+        amount = arguments.to_free(free, keep_context=True) or 0
+        with self._transition("copy ahead", DEFAULT_TIMEOUT_MS) as run:
+            parts.copy_ahead([member.client for member in run.members], amount)
 
     @contextmanager
     def suspended(self, timeout_ms: int = DEFAULT_TIMEOUT_MS, *, wait: float = 0) -> Iterator[None]:

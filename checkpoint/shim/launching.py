@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckptscope.checkpoint.host.log import INFO, log
-from ckptscope.checkpoint.shim import preload
+from ckptscope.checkpoint.shim import cache, preload
 from ckptscope.checkpoint.shim.options import Folder, Options, Size
 from ckptscope.errors import UsageError
 
@@ -20,7 +20,8 @@ def environment(options: Options, base: Mapping[str, str] | None = None) -> dict
     """
     given = {name: value for name, value in options.settings().items() if value not in ("", "0")}
     del given["CKPTSCOPE_FAST"]  # it has no option, and is on by default
-    return preload.environment(given, base=base)
+    variables = preload.environment(given, base=base)
+    return cache.with_plugin(variables) if options.cache_plugin else variables
 
 
 def words_of(command: Command) -> list[str]:
@@ -45,6 +46,7 @@ def launch(
     *,
     direct: bool = False,
     keep: bool = False,
+    cache_plugin: bool = False,
     store: Folder | None = None,
     threads: int | None = None,
     skip_zeros: bool = False,
@@ -62,6 +64,7 @@ def launch(
         command: The program and its arguments, as a list.
         direct: Have the shim move large allocations itself, skipping zeros and packing floats.
         keep: Keep the host's copy after a restore, which makes the next checkpoint faster.
+        cache_plugin: Let vLLM or SGLang give up its KV cache when `Job.drop_cache` asks.
         store: A folder on disk that takes the image in place of RAM. It is made if need be.
         threads: The most threads to use. By default, affinity and CPU quota decide.
         skip_zeros: Let pages of zeros in the staging buffer take no host memory.
@@ -73,5 +76,5 @@ def launch(
     Raises:
         Error: The program or a folder cannot be used, or the options contradict each other.
     """
-    options = Options(keep, threads, skip_zeros, spill, max_ram, store, direct)
+    options = Options(keep, threads, skip_zeros, spill, max_ram, store, direct, cache_plugin)
     return start(words_of(command), environment(options, env), popen)

@@ -32,6 +32,7 @@ class Options:
     max_ram: Size | None = None
     store: Folder | None = None
     direct: bool = False
+    cache_plugin: bool = False
 
     def __post_init__(self) -> None:
         is_count = type(self.threads) is int and 0 < self.threads < 1 << 32
@@ -54,6 +55,8 @@ class Options:
                 "The direct path's copy does not spill, so the limit on RAM would not hold. "
                 "Give it a store instead."
             )
+        if self.cache_plugin and not self.direct:
+            raise UsageError("Only the direct path can drop a cache.", options=["direct"])
         if self.spill and self.store:
             raise UsageError("An image goes to a store or to a spill folder. Choose one.")
 

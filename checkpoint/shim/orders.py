@@ -19,6 +19,8 @@ class Order(NamedTuple):
 PARK = Order("PARK")
 # Bring the direct path's copy in host memory up to date, while the program runs.
 COPY_AHEAD = Order("COPY_AHEAD")
+# Ask the program to empty its cache and mark that memory as dead.
+DROP_CACHE = Order("DROP_CACHE")
 # Give back a prepared or kept buffer, and the direct path's idle copy.
 RELEASE = Order("PREPARE", "0")
 # Have the guard let the next restore pass, if it comes within 10 s.
@@ -36,6 +38,21 @@ STORE_PREFETCHED = Order("STORE_PREFETCHED")
 def settings(variables: Mapping[str, str]) -> list[Order]:
     """Change settings, which go by the names of their `CKPTSCOPE_` variables."""
     return [Order(name, value) for name, value in variables.items()]
+
+
+def park_part(length: int) -> Order:
+    """Park, but only until that many bytes are away: those that are cheapest to bring back."""
+    return Order("PARK_PART", str(length))
+
+
+def copy_part_ahead(length: int) -> Order:
+    """Copy ahead only what `park_part` would take now."""
+    return Order("COPY_PART_AHEAD", str(length))
+
+
+def await_room(seconds: float) -> Order:
+    """Have a refill within that time wait for GPU memory, and take it as it comes free."""
+    return Order("AWAIT_ROOM", str(int(seconds * 1000)))
 
 
 def prepare(length: int) -> Order:

@@ -42,6 +42,7 @@ class DirectOutcome(NamedTuple):
     duration_ns: int
     transfer_ns: int  # the part of that in which bytes crossed the link
     why_not: str | None  # why it stood aside, or failed
+    dropped_bytes: int = 0  # that the program had said were dead
 
 
 class DirectStatus(NamedTuple):
@@ -51,6 +52,7 @@ class DirectStatus(NamedTuple):
     away: dict[str, int]  # bytes that must be mapped again, by the UUID of their GPU
     parked: bool  # memory is away, and the driver has the process as locked
     left_by_parking: bool  # the last time, so the staging path's outcomes are of older cycles
+    takes_drops: bool  # the program answers requests to empty its cache
     host_bytes: int  # of host memory that its copy takes now
     refused_call: str | None  # a call of the program's that failed because of this path
     table_address: int  # of the description of what is away, in the process's memory
@@ -163,7 +165,8 @@ def _staging_outcome(said: _Fields) -> StagingOutcome:
 
 def _direct_outcome(said: _Fields) -> DirectOutcome:
     counts = ("total", "zero", "unchanged", "packed", "moved", "ns", "transfer_ns")
-    return DirectOutcome._make([*map(said.number, counts), said.text("why_not") or None])
+    rest = said.text("why_not") or None, said.number("dropped")
+    return DirectOutcome._make([*map(said.number, counts), *rest])
 
 
 def _direct(said: _Fields) -> DirectStatus:
@@ -175,6 +178,7 @@ def _direct(said: _Fields) -> DirectStatus:
         away={uuid: amount for uuid, (amount,) in said.by_gpu("away").items()},
         parked=said.flag("parked"),
         left_by_parking=said.flag("alone"),
+        takes_drops=said.flag("drops"),
         host_bytes=said.number("host"),
         refused_call=said.text("refused_call") or None,
         table_address=said.number("table"),

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 
 from ckptscope.errors import UsageError
+from ckptscope.text import parse_size
 
 
 def timeout(timeout_ms: float | None) -> int:
@@ -25,3 +26,15 @@ def wait(seconds: float) -> float:
 def check_event(cancel: object) -> None:
     if cancel is not None and not hasattr(cancel, "is_set"):
         raise UsageError(f"{cancel!r} cannot cancel an operation. Give a `threading.Event`.")
+
+
+def to_free(amount: int | str | None, keep_context: bool) -> int | None:
+    """Return the bytes that a park is to free, or None for all."""
+    if amount is None:
+        return None
+    if not keep_context:
+        raise UsageError(
+            "Only a job that keeps its context can free a part of its memory.",
+            options=["keep_context"],
+        )
+    return min(parse_size(str(amount)), 1 << 62)

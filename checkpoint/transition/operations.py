@@ -6,18 +6,27 @@ from collections.abc import Mapping
 
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import NoProcess
+from ckptscope.checkpoint.shim import parts
 from ckptscope.checkpoint.transition import steps
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.checkpoint.transition.stepper import AWAY, Stepper
 
 
 def suspend(
-    run: Stepper, force: bool = False, keep_context: bool = False, store: str | None = None
+    run: Stepper,
+    force: bool = False,
+    keep_context: bool = False,
+    store: str | None = None,
+    free: int | None = None,
 ) -> None:
-    """Lock every process, and then take every one off the GPU."""
+    """Lock every process, and then take every one off the GPU, or `free` bytes among them."""
+    movable: dict[int, int] = {}
+
+    def measure(member: Member) -> None:
+        movable[member.pid] = steps.check_can_park(member.client, in_part=free is not None)
+
     if keep_context:
-        on_gpu = run.among(State.RUNNING, State.LOCKED)
-        run.run("query", on_gpu, lambda member: steps.check_can_park(member.client))
+        run.run("query", run.among(State.RUNNING, State.LOCKED, State.PARKED), measure)
     elif len(running := run.among(State.RUNNING)) > 1:
         from ckptscope.checkpoint.admission import imports
 
@@ -28,9 +37,10 @@ def suspend(
     run.lock(run.among(State.RUNNING))
     run.check_cancelled()
     # From here on a guardian finishes it: the memory that is given up may be taken at once.
-    run.log.add_facts(finish=("suspend", bool(force), bool(keep_context), store))
+    run.log.add_facts(finish=("suspend", bool(force), bool(keep_context), store, free))
     if keep_context:
-        run.park(run.among(State.LOCKED))
+        shares = None if free is None else parts.shares(movable, free)
+        run.park(run.among(State.LOCKED, State.PARKED), shares)
     else:
         run.checkpoint(run.among(State.LOCKED, State.PARKED), force)
     if store:
@@ -39,7 +49,11 @@ def suspend(
 
 
 def resume(
-    run: Stepper, pairs: Mapping[bytes, bytes], force: bool = False, wait_s: float = 0
+    run: Stepper,
+    pairs: Mapping[bytes, bytes],
+    force: bool = False,
+    wait_s: float = 0,
+    overlap: bool = False,
 ) -> None:
     """Restore every process, and then let every one run.
 
@@ -47,7 +61,10 @@ def resume(
     """
     run.check_cancelled()
     run.log.add_facts(finish=("resume", dict(pairs), bool(force)))
-    run.restore(run.among(*AWAY), pairs, force, wait_s)
+    if overlap and not pairs and not force:
+        run.refill_as_room_comes(run.among(*AWAY), wait_s)
+    else:
+        run.restore(run.among(*AWAY), pairs, force, wait_s)
     run.let_run(run.among(State.LOCKED))
 
 

@@ -101,8 +101,24 @@ class Stepper:
                 lambda m: steps.checkpoint(m.client, gpus, **self.circumstances(m)),
             )
 
-    def park(self, members: Sequence[Member]) -> None:
-        self._step("park", members, lambda m: steps.park(m.client, **self.circumstances(m)))
+    def park(self, members: Sequence[Member], free: Mapping[int, int] | None = None) -> None:
+        """`free` has the bytes that each process is to give back, if not all."""
+
+        def park_one(member: Member) -> None:
+            amount = None if free is None else free[member.pid]
+            steps.park(member.client, amount, **self.circumstances(member))
+
+        self._step("park", members, park_one)
+
+    def refill_as_room_comes(self, members: Sequence[Member], seconds: float) -> None:
+        """Restore while another job leaves the GPU. Parked processes take each piece that it frees.
+
+        The driver's own restore cannot wait like that, so others wait until all of them fit.
+        """
+        if all(m.state == State.PARKED and steps.await_room(m.client, seconds) for m in members):
+            self._step("restore", members, lambda m: steps.restore(m.client, m.state, {}, False))
+        else:
+            self.restore(members, wait_s=seconds)
 
     def choose_store(self, members: Sequence[Member], folder: str) -> None:
         """Have the processes' images go to a store. `store` completes that after the checkpoint."""

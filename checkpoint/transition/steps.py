@@ -73,26 +73,29 @@ def check_can_store(client: Client) -> None:
         raise _needs_the_pipe(client, "store the image of")
 
 
-def check_can_park(client: Client) -> None:
+def check_can_park(client: Client, in_part: bool = False) -> int:
+    """Return the bytes that it can move."""
     if client.backend != "pipe":
         raise _needs_the_pipe(client, "keep the context of")
     direct = shim.direct if (shim := channel.ask_by(client)) else None
-    if direct and direct.enabled and not direct.why_not:
-        return
     why = (direct and direct.why_not) or "it was not started on the direct path"
+    if shim and direct and direct.enabled and not direct.why_not:
+        if not in_part or orders.park_part(0).name in shim.features:
+            return direct.tracked_bytes
+        why = "its shim is too old to free only a part"
     raise Refused(
         f"Cannot keep the context of {client.pid}: {why}. Nothing was changed. "
         "Suspend it in full, or start the program on the direct path."
     )
 
 
-def park(client: Client, **circumstances: object) -> None:
-    """Have the shim move the program's memory off the GPU. The process must be locked."""
+def park(client: Client, free: int | None = None, **circumstances: object) -> None:
+    """Have the shim move a locked process's memory off the GPU: all of it, or `free` bytes."""
     from ckptscope.checkpoint.admission import needs
 
     advice = "Its memory is still on the GPU. Try again, or suspend it in full."
     try:
-        if not channel.ask_by(client, orders.PARK):
+        if not channel.ask_by(client, orders.PARK if free is None else orders.park_part(free)):
             raise Error(f"Cannot park {client.pid}: the shim did not answer. {advice}")
     except channel.OrderFailed as failure:
         raise failure.kind.error(f"Cannot park {client.pid}: {failure.why}. {advice}") from None
@@ -110,6 +113,13 @@ def restore(client: Client, state: State, pairs: Mapping[bytes, bytes], force: b
     if state == State.FAILED:  # this driver does try again
         client.mark_ruined(False)
     ledger.forget(client)
+
+
+def await_room(client: Client, seconds: float) -> bool:
+    """Have a parked process's refill wait for GPU memory. Return whether its shim can."""
+    with suppress(channel.OrderFailed):
+        return bool(channel.ask_by(client, orders.await_room(seconds)))
+    return False
 
 
 def _pass_the_guard(client: Client) -> None:

@@ -9,6 +9,7 @@ Example: ckptscope run --direct --keep -- python serve.py
 import os
 import signal
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from ckptscope.checkpoint.host import child
 from ckptscope.checkpoint.shim import launching, preload
@@ -21,6 +22,11 @@ def configure(parser: ArgumentParser) -> None:
         action="store_true",
         help="move large allocations ourselves, without zeros and, with --keep, unchanged data",
     )
+    parser.add_argument(
+        "--cache-plugin",
+        action="store_true",
+        help="let vLLM or SGLang give up its KV cache for `suspend --drop-cache`",
+    )
     _accelerator.configure(parser)
     _arguments.add_program(parser)
 
@@ -28,7 +34,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     command = _arguments.program(args)
     preload.check_program(command)
-    environment = launching.environment(_accelerator.options(args, args.direct))
+    options = _accelerator.options(args, args.direct)
+    environment = launching.environment(replace(options, cache_plugin=args.cache_plugin))
     for number in child.PYTHON_IGNORES:
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], command, environment)

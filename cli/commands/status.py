@@ -52,6 +52,7 @@ def _direct_phase(name: str, phase: DirectOutcome) -> str:
         return f"Its last {name} did not take the direct path: {phase.why_not}."
     shares = {
         "zeros": phase.zero_bytes,
+        "dropped": phase.dropped_bytes,
         "unchanged": phase.unchanged_bytes,
         "packed": phase.packed_bytes,
     }

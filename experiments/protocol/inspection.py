@@ -21,6 +21,7 @@ STUBS = [
     "cuMemFree_v2",
     "cuMemFreeAsync",
     "cuMemFreeAsync_ptsz",
+    "cuMemGetAddressRange_v2",
     "cuMemCreate",
     "cuMemRelease",
     "cuMemMap",
@@ -74,11 +75,13 @@ CALLED = [
     "cuModuleLoadData",
     "cuModuleUnload",
     "cuStreamCreate",
-    "cuStreamDestroy_v2",
     "cuStreamQuery",
     "cuStreamSynchronize",
     "cuThreadExchangeStreamCaptureMode",
 ]
+CALLED_BY_SNAPSHOTS = ("cuStreamDestroy_v2",)  # by the shim of 0.2.0, which they may carry
+# These would pass the driver's lock, and answer wrongly about memory that is away.
+_NEVER_WAITING = ("cuMemGetAccess", "cuPointerGetAttribute", "cuPointerGetAttributes")
 # The gate leads the whole API through itself, but for two functions that have never been stubs.
 _GATED = re.compile(r"cu(?!EGLApiInit$|MemGetAttribute(_|$))[A-Z].*")
 UNKNOWN = {
@@ -130,7 +133,8 @@ def _stubs(library: Library) -> dict[str, bool | None]:
     """Name the functions that we hook, and any other that the gate could not hold."""
     others = (name for name in library.exports if _GATED.fullmatch(name))
     odd = sorted(name for name in others if _stub(library, name) is False)
-    return {name: _stub(library, name) for name in (*STUBS, *odd)}
+    asked = (name for name in _NEVER_WAITING if name in library.exports)
+    return {name: _stub(library, name) for name in (*STUBS, *asked, *odd)}
 
 
 def inspect(path: Path) -> Inspection:
@@ -147,7 +151,8 @@ def inspect(path: Path) -> Inspection:
             ),
             "stubs": Need.of("the direct path", _stubs(library)),
             "driver_api": Need.of(
-                "the direct path", {name: name in library.exports for name in CALLED}
+                "the direct path",
+                {name: name in library.exports for name in (*CALLED, *CALLED_BY_SNAPSHOTS)},
             ),
         }
     inside, named = host.version_inside(str(path)), host.version_in_name(str(path))

@@ -5,6 +5,9 @@
 /* The address of a `struct away_table` that describes them, or NULL. */
 const void *away_describe(const struct keeper *keeper);
 
+/* More is away now, or it is kept elsewhere. */
+void away_changed(void);
+
 /* "ADDRESS:HEX": bytes that the next refill writes, once it has checked the memory. Returns NULL,
  * or why not. */
 const char *away_add_patch(const char *order);

@@ -12,28 +12,63 @@ static _Atomic uint32_t peers[MAX_DEVICES];
 
 bool hooks_adopt(void) { return settings.direct && !settings_invalid(); }
 
-static bool back(struct context *context, uint64_t *address, size_t length) {
-    uint64_t base;
+/* A park frees whole pieces, so small ones let it free just what is wanted. But each costs the
+ * driver about 0.1 ms to make and as much to free. So they grow with the program. */
+static uint64_t piece_length(uint64_t allocation) {
+    enum { PIECES_IN_A_PROGRAM = 32 };
+    uint64_t total = allocation;
+    EACH_REGION(region) total += region->address ? region->length : 0;
+    uint64_t most = smaller(larger(total / PIECES_IN_A_PROGRAM, 8 * MIB), 512 * MIB);
+    uint64_t count = round_up(allocation, most) / most;
+    return round_up(round_up(allocation, count) / count, CHUNK_BYTES);
+}
+
+/* Leaves it claimed by `owner`. */
+static bool add_piece(struct context *context, uint64_t base, uint64_t whole, uint64_t offset,
+                      uint64_t length, const void *owner) {
     struct region *region = region_new(REGION_BACKED);
     if (!region) return false;
-    region->length = round_up(length, CHUNK_BYTES);
+    region->length = length;
     region->context = context;
     region->properties = (struct allocation_properties){
         .type = ALLOCATION_PINNED, .location = {LOCATION_DEVICE, context->device}};
     uint32_t devices = peers[context->device] | 1u << context->device;
     for (int device = 0; device < MAX_DEVICES; device++)
         region->access[device] = devices >> device & 1 ? ACCESS_READ_WRITE : 0;
-    if (!cuda.cuMemAddressReserve(&base, region->length, CHUNK_BYTES, 0, 0)) {
-        region->address = base;
-        if (!region_map(region)) {
-            region_leave(region);
-            *address = base;
-            return true;
-        }
-        cuda.cuMemAddressFree(base, region->length);
+    region->whole_length = whole;
+    region->whole_address = base;
+    region->address = base + offset;
+    if (region_map(region)) return region_retire(region), false;
+    region->claim = owner;
+    return true;
+}
+
+/* Ends the claims of `owner`, which are on the pieces of one allocation. If any stays mapped, so
+ * does the reservation. */
+static int free_pieces(uint64_t base, uint64_t whole, const void *owner) {
+    int failure = 0;
+    EACH_REGION(region) {
+        if (region->claim != owner) continue;
+        if (!failure) failure = region_unmap(region);
+        if (failure) region_leave(region);
+        else region_retire(region);
     }
-    region_retire(region);
-    return false;
+    if (!failure) cuda.cuMemAddressFree(base, whole);
+    return failure;
+}
+
+static bool back(struct context *context, uint64_t *address, size_t length) {
+    uint64_t base, whole = round_up(length, CHUNK_BYTES), piece = piece_length(whole);
+    size_t free, total;
+    /* Piece by piece, one that cannot fit would take all the memory from others for a moment. */
+    if (piece < whole && (cuda.cuMemGetInfo_v2(&free, &total) || whole > free)) return false;
+    if (cuda.cuMemAddressReserve(&base, whole, CHUNK_BYTES, 0, 0)) return false;
+    for (uint64_t at = 0; at < whole; at += piece)
+        if (!add_piece(context, base, whole, at, smaller(piece, whole - at), &base))
+            return free_pieces(base, whole, &base), false;
+    EACH_REGION(region) if (region->claim == &base) region_leave(region);
+    *address = base;
+    return true;
 }
 
 int hook_cuMemAlloc_v2(uint64_t *address, size_t length) {
@@ -55,21 +90,23 @@ static void await_kernels(const struct context *context) {
     cuda_leave(&before);
 }
 
-static int free_region(struct region *region) {
-    int result = region_unmap(region);
-    if (result) return region_leave(region), result;
-    cuda.cuMemAddressFree(region->address, region->length);
-    region_retire(region);
-    return 0;
-}
-
 /* The claimed region that a free of this address is about, or NULL. */
 static struct region *to_be_freed(uint64_t address) {
     return address % CHUNK_BYTES ? NULL : region_at(address);
 }
 
 static bool starts_backed(const struct region *region, uint64_t address) {
-    return region && region->kind == REGION_BACKED && region->address == address;
+    return region && region->kind == REGION_BACKED && region->whole_address == address;
+}
+
+/* Claims are taken in the order of the list, so that of the first piece is given up beforehand. */
+static int free_allocation(struct region *first) {
+    uint64_t base = first->whole_address, whole = first->whole_length;
+    bool found = false;
+    region_leave(first);
+    regions_claim_range(base, 1, &base);
+    EACH_REGION(region) found |= region->claim == &base;
+    return found ? free_pieces(base, whole, &base) : RESULT_INVALID_VALUE;
 }
 
 int hook_cuMemFree_v2(uint64_t address) {
@@ -81,7 +118,7 @@ int hook_cuMemFree_v2(uint64_t address) {
         if (context == region->context || (context->usable && others >> context->device & 1))
             await_kernels(context);
     }
-    return free_region(region);
+    return free_allocation(region);
 }
 
 static int free_in_order(int (*real)(uint64_t, void *), uint64_t address, void *stream,
@@ -90,7 +127,35 @@ static int free_in_order(int (*real)(uint64_t, void *), uint64_t address, void *
     if (!starts_backed(region, address)) return region_leave_shared(region, real(address, stream));
     int result = cuda.cuStreamSynchronize(meant);
     if (result) return region_leave(region), result;
-    return free_region(region);
+    return free_allocation(region);
+}
+
+void backed_free_all(const struct context *context) {
+    EACH_REGION(region) {
+        if (region->kind != REGION_BACKED) continue;
+        claim_wait(&region->claim, region);
+        if (region->kind != REGION_BACKED || region->context != context) {
+            region_leave(region);
+        } else if (free_allocation(region)) { /* it leaks, but its context is no longer ours */
+            claim_wait(&region->claim, region);
+            if (region->kind == REGION_BACKED && region->context == context) region_retire(region);
+            else region_leave(region);
+        }
+    }
+}
+
+/* The driver would describe the piece. */
+int hook_cuMemGetAddressRange_v2(uint64_t *base, size_t *length, uint64_t address) {
+    int result = cuda.cuMemGetAddressRange_v2(base, length, address);
+    if (result) return result;
+    EACH_REGION(region) {
+        uint64_t first = region->whole_address, whole = region->whole_length;
+        if (!first || address - first >= whole || first != region->whole_address) continue;
+        if (base) *base = first;
+        if (length) *length = whole;
+        break;
+    }
+    return 0;
 }
 
 int hook_cuMemFreeAsync(uint64_t address, void *stream) {

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "direct/regions.h"
+#include "direct/hooks.h"
 
 __asm__(
     ".pushsection .rodata\n"
@@ -79,6 +79,7 @@ static struct context *add(void *handle) {
     if (!context) return NULL;
     claim_wait(&context->claim, context);
     context->primary = false; /* the entry may have been another context's */
+    context->stream = NULL;
     cuda_enter(handle, &before);
     const char *trouble = setup.trouble = set_up(context, handle, &lasting);
     cuda_leave(&before);
@@ -118,23 +119,10 @@ bool context_has_ended(const struct context *context) {
     return result ? result == INVALID_CONTEXT || result == CONTEXT_IS_DESTROYED : id != context->id;
 }
 
-static void free_allocations(const struct context *context) {
-    EACH_REGION(region) {
-        if (region->kind != REGION_BACKED) continue;
-        claim_wait(&region->claim, region);
-        if (region->kind != REGION_BACKED || region->context != context) {
-            region_leave(region);
-            continue;
-        }
-        if (!region_unmap(region)) cuda.cuMemAddressFree(region->address, region->length);
-        region_retire(region);
-    }
-}
-
 void context_settle(struct context *context, bool ended) {
     if (!context) return;
     if (ended) {
-        free_allocations(context);
+        backed_free_all(context);
         context->usable = false;
         context->handle = NULL;
     }

@@ -23,6 +23,10 @@ struct context {
     uint8_t uuid[16];
     void *survey, *size_up, *pack, *unpack;
     uint64_t workspace;
+    /* The service thread's own, from its first step on. Only ever this one: copies that run side by
+     * side slow each other down, and once a second created stream has run kernels, each kernel of
+     * the program's graphs takes 0.2 us longer. */
+    void *stream;
 };
 
 extern struct context contexts[MAX_CONTEXTS];

@@ -58,7 +58,6 @@ struct access_right {
     X(cuModuleLoadData, void **, const void *)                                                     \
     X(cuModuleUnload, void *)                                                                      \
     X(cuStreamCreate, void **, unsigned)                                                           \
-    X(cuStreamDestroy_v2, void *)                                                                  \
     X(cuStreamQuery, void *)                                                                       \
     X(cuStreamSynchronize, void *)                                                                 \
     X(cuThreadExchangeStreamCaptureMode, int *)
@@ -69,6 +68,7 @@ struct access_right {
     X(cuMemFree_v2, uint64_t)                                                                      \
     X(cuMemFreeAsync, uint64_t, void *)                                                            \
     X(cuMemFreeAsync_ptsz, uint64_t, void *)                                                       \
+    X(cuMemGetAddressRange_v2, uint64_t *, size_t *, uint64_t)                                     \
     X(cuMemCreate, uint64_t *, size_t, const struct allocation_properties *, uint64_t)             \
     X(cuMemRelease, uint64_t)                                                                      \
     X(cuMemMap, uint64_t, size_t, size_t, uint64_t, uint64_t)                                      \

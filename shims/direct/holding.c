@@ -88,6 +88,12 @@ uint64_t hold_regions(void) {
     return total;
 }
 
+uint64_t held_on_gpu(void) {
+    uint64_t total = 0;
+    EACH_REGION(region) total += is_held(region) && is_ready(region) ? region->length : 0;
+    return total;
+}
+
 void let_go_of_regions(void) {
     EACH_REGION(region) if (is_held(region)) region_leave(region);
     EACH_HELD_CONTEXT(context) context->claim = NULL;
@@ -109,8 +115,9 @@ static void drop_region(struct region *region, const struct keeper *keeper) {
     region_leave(region);
 }
 
-void drop_chunks(const struct keeper *keeper, bool also_held) {
+void drop_chunks(const struct keeper *keeper, enum dropping which) {
     EACH_REGION(region) {
-        if (region->chunks && (also_held || !is_held(region))) drop_region(region, keeper);
+        bool stays = is_held(region) && (which == OF_THOSE_NOT_HELD || !is_ready(region));
+        if (region->chunks && !stays) drop_region(region, keeper);
     }
 }

@@ -17,4 +17,7 @@ const char *hooks_refused_call(void);
  * the driver, which would take a token for a pointer. */
 uint64_t hooks_vet_argument(uint64_t argument);
 
+/* The context has ended, and its allocations end with it. */
+void backed_free_all(const struct context *context);
+
 void backed_forget(void); /* in a forked child */

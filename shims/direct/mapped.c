@@ -34,7 +34,7 @@ static int leave_or_release(struct region *region) {
 
 int region_leave_shared(struct region *region, int result) {
     if (!region) return result;
-    if (!result) region->fixed = true;
+    if (!result) region_fix(region);
     /* From here on, its mappings are the driver's affair. */
     if (!result && region->kind == REGION_MAPPED) region->address = 0;
     leave_or_release(region);

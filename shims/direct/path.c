@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "control/order.h"
 #include "direct/away.h"
+#include "direct/dead.h"
 #include "direct/holding.h"
 #include "direct/hooks.h"
 #include "direct/refill.h"
@@ -16,14 +17,18 @@
 /* How long a lock waits for the program's calls to return, unless its timeout allows less. */
 #define LOCK_PATIENCE_NS (5 * SECOND)
 #define LAST_CHANCE_NS (50 * MILLISECOND)
+/* For the program to empty its cache. An idle engine may look for work only once a second. */
+#define DROP_PATIENCE_NS (2 * SECOND)
+enum { LONGEST_WAIT_MS = 30000 }; /* for GPU memory; no command is answered meanwhile */
 
 static struct {
     bool started;
     const char *why_not_hooked;
     uint32_t state; /* the driver's, after the last step */
-    /* From the first unmap until all is back and checked. Meanwhile the regions stay held, and no
-     * unlock reaches the driver. */
+    /* From the first unmap until all is back and checked. Meanwhile all regions stay held, also
+     * those that a park has left on the GPU, and no unlock reaches the driver. */
     bool away;
+    uint64_t waits_until_ns; /* for GPU memory, in the next refill */
     bool alone; /* it last left by parking, so the staging path's outcomes are older */
     const struct keeper *keeper; /* of the regions' chunks */
     struct direct_outcome checkpoint, restore, prepare;
@@ -50,68 +55,87 @@ static const char *reason_to_stand_aside(void) {
 }
 
 static void drop_copy(const struct resources *resources) {
-    drop_chunks(path.keeper, true);
+    drop_chunks(path.keeper, OF_ALL_ON_THE_GPU);
     ram_release(resources);
 }
 
 enum purpose { TO_CHECKPOINT, TO_PARK, TO_COPY_AHEAD };
 
 /* Returns NULL, or why there is nothing to copy. */
-static const char *hold(enum purpose purpose, uint64_t *total) {
+static const char *hold(enum purpose purpose) {
     const char *why = reason_to_stand_aside();
-    if (why) return why;
-    *total = hold_regions();
+    if (why || path.away) return why;
+    uint64_t total = hold_regions();
     /* A call that waits for the driver's lock may have looked an address up already. */
     if (purpose != TO_COPY_AHEAD && !gate_close(LAST_CHANCE_NS))
         return "a CUDA call of the program's had not returned when it was locked";
-    if (*total) return NULL;
+    if (total) return NULL;
     if (contexts_trouble()) return contexts_trouble();
     /* A job is parked as one, though some of its processes hold nothing. */
     return purpose == TO_PARK ? NULL : "the program has no memory that it can move";
 }
 
-/* Returns whether the keeper has all of the regions that are now held. Otherwise none is held. */
+/* What was being saved stays on the GPU. */
+static void give_up(const struct resources *resources) {
+    if (!path.away) let_go_of_regions();
+    drop_copy(resources);
+}
+
+/* An image has one keeper. Returns whether that is this one now. */
+static bool change_keeper(const struct keeper *keeper, struct work *work) {
+    if (path.away) return keeper_did(work, direct_move_image(keeper, work->resources));
+    if (keeper != path.keeper) drop_copy(work->resources);
+    path.keeper = keeper;
+    return true;
+}
+
+/* Returns whether the keeper has all of the regions that are now chosen. */
 static bool copy_out(enum purpose purpose, const struct keeper *keeper, struct work *work) {
     struct direct_outcome *outcome = work->outcome;
     *outcome = (struct direct_outcome){0};
-    if (keeper != path.keeper) drop_copy(work->resources);
-    work->keeper = path.keeper = keeper;
-    outcome->why_not = hold(purpose, &outcome->total);
-    if (!outcome->why_not) {
+    work->keeper = keeper;
+    if (change_keeper(keeper, work) && !(outcome->why_not = hold(purpose))) {
         pass_settle(work->resources); /* the last copy may still be going */
-        drop_chunks(keeper, false);
+        drop_chunks(keeper, OF_THOSE_NOT_HELD);
+        dead_note(purpose == TO_COPY_AHEAD);
         work->marks = FLAG_TO_STAGING | (ram_used() ? FLAG_REUSED : 0);
         if (purpose == TO_COPY_AHEAD ? save_ahead(work) : save(work)) return true;
     }
-    let_go_of_regions();
-    drop_copy(work->resources);
+    outcome->total = held_on_gpu();
+    give_up(work->resources);
     return false;
 }
 
-/* With the process locked. Returns whether memory is away now. `held_bytes` is all that the process
- * has on its GPUs, if the driver is to save the rest of that next, and otherwise 0. */
-static bool go_away(enum purpose purpose, const struct resources *resources, uint64_t held_bytes) {
+/* With the process locked, and perhaps parked in part. Returns whether `wanted` bytes are away now,
+ * or all that can be. `held_bytes` is all that the process has on its GPUs, if the driver is to
+ * save the rest of that next, and otherwise 0. */
+static bool go_away(enum purpose purpose, uint64_t wanted, const struct resources *resources,
+                    uint64_t held_bytes) {
+    if (path.away && !held_on_gpu()) return true;
     const struct keeper *store = store_keeper();
-    struct work work = {.resources = resources, .outcome = &path.checkpoint};
+    struct work work = {.resources = resources, .outcome = &path.checkpoint, .wanted = wanted};
     uint64_t began = now_ns();
-    path.away = copy_out(purpose, store ? store : &ram_keeper, &work);
+    bool saved = copy_out(purpose, store ? store : &ram_keeper, &work);
     uint64_t rest = held_bytes - smaller(path.checkpoint.total, held_bytes);
     /* The driver would fault in its buffer regardless, and meet the OOM killer. */
-    if (path.away && !store && rest > memory_headroom("")) {
-        path.away = keeper_did(&work, "there is not enough free host memory for the driver's part");
-        let_go_of_regions();
-        drop_copy(resources);
+    if (saved && !store && rest > memory_headroom("")) {
+        saved = keeper_did(&work, "there is not enough free host memory for the driver's part");
+        give_up(resources);
     }
-    if (path.away) unmap_regions(&work);
+    if (saved) unmap_regions(&work);
+    path.away |= saved;
+    away_changed();
     path.checkpoint.duration_ns = now_ns() - began;
-    return path.away;
+    return saved;
 }
 
 /* Returns the result for the client. */
 static uint32_t come_back(const struct resources *resources) {
-    struct work work = {path.keeper, resources, .outcome = &path.restore};
+    struct work work = {path.keeper, resources, .outcome = &path.restore,
+                        .waits_until_ns = path.waits_until_ns};
     uint64_t began = now_ns();
     path.restore = (struct direct_outcome){0};
+    path.waits_until_ns = 0;
     if (refill(&work)) {
         path.away = false;
         away_forget();
@@ -126,7 +150,7 @@ static uint32_t come_back(const struct resources *resources) {
  * or put in memory what was meant for a store. */
 static uint32_t result_of_failed_checkpoint(void) {
     const struct direct_outcome *outcome = &path.checkpoint;
-    if (outcome->keeper_failed && path.keeper != &ram_keeper) return outcome->result;
+    if (outcome->keeper_failed && store_keeper()) return outcome->result;
     bool fits = !outcome->keeper_failed && outcome->total <= memory_headroom("");
     return fits ? 0 : RESULT_OUT_OF_MEMORY;
 }
@@ -160,11 +184,12 @@ static void before(struct step *step) {
     if (step->action == ACTION_LOCK && step->state == STATE_RUNNING && !reason_to_stand_aside())
         close_gate_for(step->command);
     if (step->action == ACTION_CHECKPOINT && locked) path.alone = false;
-    if (!path.away) {
-        if (step->action == ACTION_CHECKPOINT && locked && !is_whole_toggle(step) &&
-            !go_away(TO_CHECKPOINT, &step->resources, step->held_bytes) &&
+    if (step->action == ACTION_CHECKPOINT && locked && !is_whole_toggle(step)) {
+        if (!go_away(TO_CHECKPOINT, EVERYTHING, &step->resources, step->held_bytes) &&
             (result = result_of_failed_checkpoint()))
             answer(step, result);
+    } else if (!path.away) {
+        return;
     } else if (is_whole_toggle(step)) { /* it could end in an unlock that we never see */
         answer(step, RESULT_WRONG_STATE);
     } else if (locked && step->action == ACTION_RESTORE) {
@@ -187,24 +212,39 @@ static bool splits_toggles(void) { return path.away || (path.started && !reason_
 
 static struct answer answer_of(const struct direct_outcome *outcome) {
     bool no_room = outcome->result == RESULT_OUT_OF_MEMORY ||
-                   (outcome->keeper_failed && path.keeper == &ram_keeper);
+                   (outcome->keeper_failed && path.keeper == &ram_keeper && !store_keeper());
     return done_unless(outcome->why_not, no_room           ? CODE_NO_ROOM
                                          : outcome->result ? CODE_FAILED
                                                            : CODE_UNABLE);
 }
 
-static struct answer park(const char *unused) {
-    (void)unused;
+static bool is_number(const char *argument, uint64_t *number) {
+    const char *end = scan_number(argument, number);
+    return end && !*end;
+}
+#define NOT_A_NUMBER FAILURE(CODE_INVALID, "its argument is not a number")
+
+static struct answer park_up_to(uint64_t wanted) {
     struct resources resources = resources_now();
     if (path.state != STATE_LOCKED) return FAILURE(CODE_WRONG_STATE, "it is not locked");
-    if (!path.away) path.alone = go_away(TO_PARK, &resources, 0);
-    return path.away ? DONE : answer_of(&path.checkpoint);
+    bool was_away = path.away, went = go_away(TO_PARK, wanted, &resources, 0);
+    if (!was_away) path.alone = went;
+    return went ? DONE : answer_of(&path.checkpoint);
 }
 
-static struct answer copy_ahead(const char *unused) {
+static struct answer park(const char *unused) {
     (void)unused;
+    return park_up_to(EVERYTHING);
+}
+
+static struct answer park_part(const char *bytes) {
+    uint64_t wanted;
+    return is_number(bytes, &wanted) ? park_up_to(wanted) : NOT_A_NUMBER;
+}
+
+static struct answer copy_ahead_up_to(uint64_t wanted) {
     struct resources resources = resources_now();
-    struct work work = {.resources = &resources, .outcome = &path.prepare};
+    struct work work = {.resources = &resources, .outcome = &path.prepare, .wanted = wanted};
     uint64_t began = now_ns();
     if (path.away || path.state > STATE_LOCKED)
         return FAILURE(CODE_WRONG_STATE, "its memory is not on the GPU");
@@ -212,6 +252,30 @@ static struct answer copy_ahead(const char *unused) {
     if (copy_out(TO_COPY_AHEAD, &ram_keeper, &work)) let_go_of_regions();
     path.prepare.duration_ns = now_ns() - began;
     return answer_of(&path.prepare);
+}
+
+static struct answer copy_ahead(const char *unused) {
+    (void)unused;
+    return copy_ahead_up_to(EVERYTHING);
+}
+
+static struct answer copy_part_ahead(const char *bytes) {
+    uint64_t wanted;
+    return is_number(bytes, &wanted) ? copy_ahead_up_to(wanted) : NOT_A_NUMBER;
+}
+
+static struct answer await_room(const char *milliseconds) {
+    uint64_t ms;
+    if (!is_number(milliseconds, &ms)) return NOT_A_NUMBER;
+    path.waits_until_ns = now_ns() + smaller(ms, LONGEST_WAIT_MS) * MILLISECOND;
+    return DONE;
+}
+
+static struct answer drop_cache(const char *unused) {
+    (void)unused;
+    if (path.away || path.state == STATE_CHECKPOINTED)
+        return FAILURE(CODE_WRONG_STATE, "it is suspended already");
+    return done_unless(dead_ask(DROP_PATIENCE_NS), CODE_UNABLE);
 }
 
 static struct answer patch(const char *edit) {
@@ -226,7 +290,15 @@ static struct answer prepare(const char *bytes) {
 }
 
 static const struct order orders[] = {
-    {"PARK", park}, {"COPY_AHEAD", copy_ahead}, {"PATCH", patch}, {"PREPARE", prepare}, {0},
+    {"PARK", park},
+    {"PARK_PART", park_part},
+    {"COPY_AHEAD", copy_ahead},
+    {"COPY_PART_AHEAD", copy_part_ahead},
+    {"AWAIT_ROOM", await_room},
+    {"DROP_CACHE", drop_cache},
+    {"PATCH", patch},
+    {"PREPARE", prepare},
+    {0},
 };
 
 bool direct_is_away(void) { return path.away; }
@@ -241,8 +313,9 @@ uint64_t direct_away_on(const uint8_t uuid[16]) {
 
 const char *direct_move_image(const struct keeper *keeper, const struct resources *resources) {
     if (!path.away || keeper == path.keeper) return NULL;
-    drop_chunks(path.keeper, false);
+    drop_chunks(path.keeper, OF_ALL_ON_THE_GPU);
     const char *why = away_move(path.keeper, keeper, resources);
+    away_changed();
     if (!why) path.keeper = keeper;
     ram_release(resources);
     return why;
@@ -269,6 +342,7 @@ static void put_outcome(struct text *out, const char *prefix,
     if (!outcome->duration_ns) return;
     put_number_field(out, prefix, "total", outcome->total);
     put_number_field(out, prefix, "zero", outcome->zeros);
+    put_number_field(out, prefix, "dropped", outcome->dropped);
     put_number_field(out, prefix, "unchanged", outcome->unchanged);
     put_number_field(out, prefix, "packed", outcome->packed);
     put_number_field(out, prefix, "moved", outcome->moved);
@@ -288,6 +362,7 @@ static void put_status(struct text *out) {
     put_number_field(out, "direct.", "parked", path.away && path.state == STATE_LOCKED);
     put_number_field(out, "direct.", "alone", path.alone);
     put_number_field(out, "direct.", "tracked", tracked);
+    put_number_field(out, "direct.", "drops", dead_is_heard());
     put_number_field(out, "direct.", "host", ram_used());
     put_number_field(out, "direct.", "table",
                      path.away ? (uintptr_t)away_describe(path.keeper) : 0);
@@ -303,6 +378,7 @@ static void forget(void) {
     path = (__typeof__(path)){.started = true, path.why_not_hooked, .keeper = &ram_keeper};
     gate_forget();
     away_forget();
+    dead_forget();
     ram_forget();
     regions_forget();
     contexts_forget();

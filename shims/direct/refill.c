@@ -11,12 +11,29 @@ enum { FEW_THREADS = 4 };
 /* No region of this context before it is still away. */
 static struct region *next_to_map;
 
-static bool is_ready(const struct region *region) { return !region->away && !region->unfilled; }
+/* What is left free while we wait for another program to leave. That needs a little to do so. */
+#define SPARE (32 * MIB)
+#define RETRY_NS (200 * MICROSECOND)
+
+/* Whether to leave it away for now, since there is no room for it and there may be soon. */
+static bool must_wait(const struct work *work, const struct region *region) {
+    size_t free, total;
+    return region->away && now_ns() < work->waits_until_ns &&
+           !cuda.cuMemGetInfo_v2(&free, &total) && free < region->length + SPARE;
+}
+
+static int map_when_there_is_room(struct work *work, struct region *region) {
+    for (;; nap(RETRY_NS)) {
+        if (must_wait(work, region)) continue;
+        int result = region_map(region);
+        if (result != RESULT_OUT_OF_MEMORY || now_ns() >= work->waits_until_ns) return result;
+    }
+}
 
 /* Maps it, and has the GPU set its zeros. */
 static bool ensure(struct work *work, struct region *region) {
     if (is_ready(region)) return true;
-    int result = region->away ? region_map(region) : 0;
+    int result = region->away ? map_when_there_is_room(work, region) : 0;
     if (result == RESULT_OUT_OF_MEMORY)
         return work_failed(work, "there is not enough free GPU memory", RESULT_OUT_OF_MEMORY);
     if (!cuda_did(work, result)) return false;
@@ -32,17 +49,21 @@ static bool ensure(struct work *work, struct region *region) {
     return true;
 }
 
-static bool map_ahead(struct work *work) {
+static struct region *next_away(const struct work *work) {
     for (; next_to_map < regions_end(); next_to_map++)
-        if (is_held(next_to_map) && next_to_map->context == work->context && !is_ready(next_to_map))
-            return ensure(work, next_to_map);
-    return true;
+        if (is_ours(work, next_to_map) && !is_ready(next_to_map)) return next_to_map;
+    return NULL;
 }
 
-static bool map_rest(struct work *work) {
-    struct step_record record = {STEP_MAP, now_ns(), work->moves.count * CHUNK_BYTES,
-                                 .marks = work->marks};
-    while (!record.failed && next_to_map < regions_end()) record.failed = !map_ahead(work);
+static bool map_ahead(struct work *work) {
+    struct region *region = next_away(work);
+    return !region || must_wait(work, region) || ensure(work, region);
+}
+
+static bool map_rest(struct work *work, uint64_t length) {
+    struct step_record record = {STEP_MAP, now_ns(), length, .marks = work->marks};
+    for (struct region *region; !record.failed && (region = next_away(work));)
+        record.failed = !ensure(work, region);
     record.failed |= !work_finish(work);
     record_step(record);
     return !record.failed;
@@ -91,13 +112,21 @@ static bool transfer_in(struct work *work, struct moves data) {
 }
 
 static bool refill_context(struct work *work) {
+    uint64_t dropped = 0;
+    work_list(work, is_chosen);
     struct moves data = with_data(work->moves);
     cuda.cuDeviceGetUuid(work->context->uuid,
                          work->context->device); /* it may be another GPU now */
     next_to_map = regions_begin();
-    work->outcome->total += work->moves.count * CHUNK_BYTES;
+    EACH_REGION(region) {
+        if (is_ours(work, region) && region->chosen) dropped += dropped_bytes(region);
+    }
+    uint64_t total = work->moves.count * CHUNK_BYTES + dropped;
+    work->outcome->total += total;
+    work->outcome->dropped += dropped;
     work->outcome->zeros += (work->moves.count - data.count) * CHUNK_BYTES;
-    return transfer_in(work, data) && map_rest(work) && verify(work) && away_apply_patches(work);
+    return transfer_in(work, data) && map_rest(work, total) && verify(work) &&
+           away_apply_patches(work);
 }
 
 /* What was mapped so far is given back, so that a process that cannot run takes no room. If even
@@ -107,7 +136,7 @@ static void give_back(void) {
         struct thread_setting before;
         cuda_enter(context->handle, &before);
         EACH_REGION(region) {
-            if (!is_held(region) || region->context != context || region->away) continue;
+            if (!is_chosen(region) || region->context != context || region->away) continue;
             region->away = !region_unmap(region);
             region->unfilled = !region->away;
         }
@@ -118,6 +147,7 @@ static void give_back(void) {
 bool refill(struct work *work) {
     if (!keeper_did(work, work->keeper->begin(false, &work->key, work->resources))) return false;
     bool ok = true;
+    EACH_REGION(region) if (is_held(region)) region->chosen = !is_ready(region);
     EACH_HELD_CONTEXT(context) {
         ok = work_enter(work, context) && refill_context(work);
         if (!(ok &= work_leave(work))) break;

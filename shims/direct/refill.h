@@ -1,4 +1,4 @@
-/* The way in: maps the held regions again, fills them, and checks them against their digests. */
+/* The way in: maps the regions that are away again, fills them, and checks them against their digests. */
 #pragma once
 #include "direct/work.h"
 

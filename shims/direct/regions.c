@@ -30,6 +30,8 @@ struct region *region_new(enum region_kind kind) {
             if (atomic_compare_exchange_weak(&regions.count, &count, i + 1)) break;
         region->fixed = false;
         region->context = NULL;
+        region->dead = (struct stretch){0};
+        region->dirty = 0;
         region->references = 1;
         region->kind = kind;
         return region;
@@ -37,27 +39,35 @@ struct region *region_new(enum region_kind kind) {
     return NULL;
 }
 
-static bool overlaps(const struct region *region, uint64_t address, size_t length) {
-    uint64_t first = region->address;
-    return first && length && (address - first < region->length || first - address < length);
+static bool overlaps(const struct region *region, uint64_t address, size_t length, bool whole) {
+    uint64_t first = region->address, size = region->length;
+    uint64_t whole_address = first && whole ? region->whole_address : 0;
+    if (whole_address) first = whole_address, size = region->whole_length;
+    return first && length && (address - first < size || first - address < length);
 }
 
-static bool claim_if_overlapping(struct region *region, uint64_t address, size_t length,
+static bool claim_if_overlapping(struct region *region, uint64_t address, size_t length, bool whole,
                                  const void *owner) {
-    if (!overlaps(region, address, length)) return false;
+    if (!overlaps(region, address, length, whole)) return false;
     claim_wait(&region->claim, owner);
-    if (overlaps(region, address, length)) return true;
+    if (overlaps(region, address, length, whole)) return true;
     region_leave(region);
     return false;
 }
 
 struct region *region_at(uint64_t address) {
-    EACH_REGION(region) if (claim_if_overlapping(region, address, 1, region)) return region;
+    EACH_REGION(region) if (claim_if_overlapping(region, address, 1, false, region)) return region;
     return NULL;
 }
 
 void regions_claim_range(uint64_t address, size_t length, const void *owner) {
-    EACH_REGION(region) claim_if_overlapping(region, address, length, owner);
+    EACH_REGION(region) claim_if_overlapping(region, address, length, true, owner);
+}
+
+void region_fix(struct region *region) {
+    uint64_t whole = region->whole_address;
+    region->fixed = true;
+    if (whole) EACH_REGION(piece) if (piece->whole_address == whole) piece->fixed = true;
 }
 
 uint64_t region_token(const struct region *region) {
@@ -77,7 +87,7 @@ struct region *region_of_token(uint64_t token) {
 }
 
 void region_retire(struct region *region) {
-    region->address = 0;
+    region->address = region->whole_address = region->whole_length = 0;
     region->generation++;
     region->kind = region->chunks ? REGION_RETIRED : REGION_FREE;
     region_leave(region);

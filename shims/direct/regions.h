@@ -1,4 +1,5 @@
-/* The GPU memory that the direct path knows: one region for each physical allocation. */
+/* The GPU memory that the direct path knows: one region for each physical allocation. A large
+ * cuMemAlloc is backed in pieces, which lie end to end in one reservation, and each is a region. */
 #pragma once
 #include "base/chunk.h"
 #include "direct/claim.h"
@@ -11,6 +12,11 @@ enum region_kind {
     REGION_RETIRED, /* freed, but the service thread has yet to drop its kept chunks */
 };
 
+/* Chunks of a region, by their numbers. */
+struct stretch {
+    uint32_t first, end;
+};
+
 /* The atomic members may be read to find a region. All else needs the claim. */
 struct region {
     claim claim;
@@ -18,14 +24,22 @@ struct region {
     _Atomic uint64_t address; /* 0 while it is not mapped, and once it is shared by its handle */
     _Atomic uint64_t length;  /* whole chunks */
     atomic_bool fixed;        /* something else knows its physical memory, so it must not move */
+    /* Of a backed one: the allocation that it is a piece of. Otherwise 0. */
+    _Atomic uint64_t whole_address, whole_length;
     uint64_t handle;          /* the driver's; it changes at each refill */
     struct allocation_properties properties;
     struct context *context; /* of a backed one: its owner. Otherwise: the one that moves it */
     uint32_t generation, references; /* of the token */
+    struct stretch dead;             /* see dead.h */
+    uint64_t dead_in_epoch;
 
     /* The service thread's own. */
     struct chunk *chunks;        /* what the keeper has of it, or NULL */
     uint8_t access[MAX_DEVICES]; /* as it was mapped */
+    struct stretch dropped;      /* what is neither moved nor kept this time */
+    uint32_t dirty;              /* chunks that would have to be written, as far as we last saw */
+    bool chosen;                 /* for the step that is under way */
+    bool surveyed;               /* while choosing */
     bool away;
     bool unfilled; /* a refill failed, and could not unmap it again */
 };
@@ -40,8 +54,11 @@ struct region *region_new(enum region_kind kind);
 struct region *region_at(uint64_t address);
 struct region *region_of_token(uint64_t token);
 
-/* Claims for `owner` all that overlap the range. */
+/* Claims for `owner` all that overlap the range, and the other pieces of their allocations. */
 void regions_claim_range(uint64_t address, size_t length, const void *owner);
+
+/* It is never moved again, and nor are the other pieces of its allocation. */
+void region_fix(struct region *region);
 
 uint64_t region_token(const struct region *region);
 bool is_token(uint64_t handle);

@@ -2,6 +2,7 @@
 
 #include "base/parallel.h"
 #include "base/settings.h"
+#include "direct/choice.h"
 #include "direct/holding.h"
 #include "direct/ring.h"
 #include "record/recorder.h"
@@ -53,10 +54,30 @@ static bool expect(struct work *work, size_t chunks) {
     return !work->keeper->expect || keeper_did(work, work->keeper->expect(chunks));
 }
 
-static bool save_context(struct work *work) {
-    struct moves *moves = &work->moves;
-    return sift(work, moves) && expect(work, moves->count) && ring_out(work, *moves);
+static void drop_dead_chunks(struct work *work, struct region *region) {
+    for (size_t i = region->dropped.first; i < region->dropped.end; i++)
+        work_keep_zeros(work, &region->chunks[i]);
+    work->outcome->dropped += dropped_bytes(region);
 }
+
+/* Leaves in `moves` what must be written, and has the keeper expect it. */
+static bool plan(struct work *work) {
+    struct moves *moves = &work->moves;
+    if (!choose(work)) return false;
+    EACH_REGION(region) {
+        if (!is_ours(work, region) || !region->chosen) continue;
+        drop_dead_chunks(work, region);
+        work->outcome->total += region->length;
+        region->dirty = 0;
+    }
+    if (!sift(work, moves)) return false;
+    /* What has changed since the last time is likely to change again. */
+    for (struct move *move = moves->each; move < moves->each + moves->count; move++)
+        move->region->dirty += move->kept->encoding != CHUNK_ABSENT;
+    return expect(work, moves->count);
+}
+
+static bool save_context(struct work *work) { return plan(work) && ring_out(work, work->moves); }
 
 /* Kernels may write to a chunk between its digest and its copy, so both are made from a snapshot.
  */
@@ -72,7 +93,7 @@ static bool save_through(struct work *work, struct moves batch, uint64_t scratch
 
 static bool save_context_ahead(struct work *work) {
     struct moves *moves = &work->moves;
-    if (!sift(work, moves) || !expect(work, moves->count)) return false;
+    if (!plan(work)) return false;
     if (!moves->count) return true;
     uint64_t scratch;
     size_t free = 0, total;
@@ -110,7 +131,7 @@ void unmap_regions(struct work *work) {
         struct thread_setting before;
         cuda_enter(context->handle, &before);
         EACH_REGION(region) {
-            if (!is_held(region) || region->context != context || region->away) continue;
+            if (!is_chosen(region) || region->context != context) continue;
             if ((region->away = !region_unmap(region))) record.length += region->length;
             else region_leave(region);
         }

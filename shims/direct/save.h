@@ -1,4 +1,5 @@
-/* The way out: brings the keeper's copy of the held regions up to date. */
+/* The way out: brings the keeper's copy of the held regions up to date, or of as many as are
+ * `wanted`. */
 #pragma once
 #include "direct/work.h"
 
@@ -9,5 +10,6 @@ bool save(struct work *work);
  * the digest of just that, so a later `save` sees whatever has changed since. */
 bool save_ahead(struct work *work);
 
-/* Gives up the GPU's memory. A region that cannot be unmapped is let go, for the driver to save. */
+/* Gives up the GPU's memory of those that were saved. One that cannot be unmapped is let go, for
+ * the driver to save. */
 void unmap_regions(struct work *work);

@@ -29,27 +29,41 @@ bool cuda_did(struct work *work, int result) {
     return !result || work_failed(work, "one of our calls to the driver failed", RESULT_UNKNOWN);
 }
 
-static bool list_moves(struct work *work) {
+bool is_chosen(const struct region *region) { return is_held(region) && region->chosen; }
+
+void work_list(struct work *work, bool (*wanted)(const struct region *region)) {
     struct moves *moves = &work->moves;
+    moves->count = 0;
     EACH_REGION(region) {
-        if (is_held(region) && region->context == work->context) moves->room += chunks_in(region);
-    }
-    if (moves->room && !(moves->each = map_zeros(moves->room * sizeof *moves->each)))
-        return out_of_host_memory(work);
-    EACH_REGION(region) {
-        if (!is_held(region) || region->context != work->context) continue;
+        if (!is_ours(work, region) || !wanted(region)) continue;
         for (size_t i = 0; i < chunks_in(region); i++)
-            moves->each[moves->count++] = (struct move){
-                .address = region->address + i * CHUNK_BYTES, region, &region->chunks[i]};
+            if (!is_dropped(region, i))
+                moves->each[moves->count++] = (struct move){
+                    .address = region->address + i * CHUNK_BYTES, region, &region->chunks[i]};
     }
+}
+
+static bool has_stream(struct work *work) {
+    enum { NON_BLOCKING = 1 };
+    void *stream = work->context->stream;
+    if (!stream && !cuda_did(work, cuda.cuStreamCreate(&stream, NON_BLOCKING))) return false;
+    work->stream = work->context->stream = stream;
     return true;
 }
 
 bool work_enter(struct work *work, struct context *context) {
-    enum { NON_BLOCKING = 1 };
+    struct moves *moves = &work->moves;
     work->context = context;
-    return cuda_did(work, cuda_enter(context->handle, &work->before)) &&
-           cuda_did(work, cuda.cuStreamCreate(&work->stream, NON_BLOCKING)) && list_moves(work);
+    if (!cuda_did(work, cuda_enter(context->handle, &work->before)) || !has_stream(work))
+        return false;
+    EACH_REGION(region) moves->room += is_ours(work, region) ? chunks_in(region) : 0;
+    return !moves->room || (moves->each = map_zeros(moves->room * sizeof *moves->each)) ||
+           out_of_host_memory(work);
+}
+
+void work_keep_zeros(struct work *work, struct chunk *kept) {
+    if (kept->encoding >= CHUNK_RAW) work->keeper->drop(kept);
+    *kept = (struct chunk){.encoding = CHUNK_ZEROS};
 }
 
 /* It polls: a blocking wait may depend on another thread of the driver's, which CRIU has frozen. */
@@ -61,7 +75,6 @@ bool work_finish(struct work *work) {
 
 bool work_leave(struct work *work) {
     bool ok = work->stream && work_finish(work);
-    if (work->stream) cuda.cuStreamDestroy_v2(work->stream);
     work->stream = NULL;
     unmap(work->moves.each, work->moves.room * sizeof *work->moves.each);
     work->moves = (struct moves){0};

@@ -2,7 +2,7 @@
  * to one card. */
 #include "gpu.h"
 
-enum { MAX_CONTEXTS = 8, CONTEXT_IS_DESTROYED = 709 };
+enum { CONTEXT_IS_DESTROYED = 709 };
 
 static struct context contexts[MAX_CONTEXTS]; /* the primary ones come first */
 __thread struct context *current_context;
@@ -12,7 +12,10 @@ static uint64_t last_id;
 void reset_contexts(void) {
     memset(contexts, 0, sizeof contexts);
     last_id = 0;
+    reset_streams();
 }
+
+unsigned number_of(const struct context *context) { return context - contexts; }
 
 bool has_had_context(void) { return last_id; }
 

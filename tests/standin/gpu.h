@@ -10,7 +10,7 @@
 #include "standin.h"
 
 enum { INVALID_CONTEXT = 201, NOT_SUPPORTED_CALL = 801, CAPTURING = 900, UNKNOWN_ERROR = 999 };
-enum { MAX_DEVICES = 2 };
+enum { MAX_DEVICES = 2, MAX_CONTEXTS = 8 };
 
 /* Calls run one at a time, and only while the process runs: but the lock lets the service thread
  * through, as the real one does. `begin_call` returns the failure that a fault asks for. */
@@ -47,7 +47,9 @@ bool on_service_thread(void);
             ".size " #name ", .-" #name "\n.popsection");                                    \
     static int do_##name(__VA_ARGS__)
 #else
-#define STUB(name, ...) int name(__VA_ARGS__)
+#define STUB(name, ...)                                      \
+    int name(__VA_ARGS__) __attribute__((alias("do_" #name))); \
+    static int do_##name(__VA_ARGS__)
 #endif
 #define UNUSED __attribute__((unused))
 
@@ -60,6 +62,7 @@ struct context {
     uint64_t id;
 };
 extern __thread struct context *current_context;
+unsigned number_of(const struct context *context);
 void reset_contexts(void);
 bool has_had_context(void);
 
@@ -110,4 +113,5 @@ struct operation {
     uint64_t more[4];
 };
 int queue(void *stream, struct operation operation);
-bool streams_or_events_exist(void);
+bool work_or_events_exist(void);
+void reset_streams(void);

@@ -225,6 +225,17 @@ STUB(cuPointerGetAttributes, unsigned count, const int *attributes, unsigned **t
     return count == 1 && *attributes == 2 ? **types = mapping_at(address) ? 2 : 0, OK : INVALID;
 }
 
+/* Of mapped memory, it describes the one mapping. */
+STUB(cuMemGetAddressRange_v2, char **base, size_t *length, char *address) {
+    struct mapping *mapping = mapping_at(address);
+    struct allocation found = {0};
+    if (mapping) found = (struct allocation){mapping->base, mapping->length};
+    EACH(a, allocations) if (a->base && (size_t)(address - a->base) < a->length) found = *a;
+    if (base && found.base) *base = found.base;
+    if (length && found.base) *length = found.length;
+    return found.base ? OK : 500;
+}
+
 STUB(cuMemGetAccess, uint64_t *flags, const int *location, char *address) {
     CALL;
     struct mapping *mapping = mapping_at(address);
@@ -277,9 +288,9 @@ STUB(cuMemHostGetDevicePointer_v2, char **visible, char *base) {
     return is_pinned(*visible = base, 1) ? OK : INVALID;
 }
 
-/* Not in the real driver: pinned ranges, streams and events that nobody gave back. */
+/* Not in the real driver: pinned ranges and events that nobody gave back, and unfinished work. */
 int standin_leftovers(void) {
-    int count = streams_or_events_exist();
+    int count = work_or_events_exist();
     EACH(p, pinned) count += p->base != NULL;
     return count;
 }

@@ -2,14 +2,13 @@
  * is never ready the first time that it is asked. */
 #include "gpu.h"
 
-/* The direct path must make do with one: kernels side by side would slow the program's graphs. */
-enum { MAX_STREAMS = 1, MAX_EVENTS = 128, DEPTH = 128 };
+enum { MAX_EVENTS = 128, DEPTH = 128 };
 
 static struct stream {
-    bool used;
+    uint64_t context_id; /* it ends with that context */
     size_t queued, done;
     struct operation operations[DEPTH];
-} streams[MAX_STREAMS];
+} streams[MAX_CONTEXTS];
 
 static struct event {
     bool used, asked;
@@ -28,23 +27,40 @@ int queue(void *handle, struct operation operation) {
     struct stream *stream = handle;
     if (!current_context) return INVALID_CONTEXT;
     if (!stream) return operation.run(&operation), OK;
+    if (stream->context_id != current_context->id) abort(); /* of another context, or ended */
     if (stream->queued - stream->done == DEPTH) run_until(stream, stream->done + 1);
     stream->operations[stream->queued++ % DEPTH] = operation;
     return OK;
 }
 
-bool streams_or_events_exist(void) {
+bool work_or_events_exist(void) {
     bool any = false;
-    for (unsigned i = 0; i < MAX_STREAMS; i++) any |= streams[i].used;
+    for (unsigned i = 0; i < MAX_CONTEXTS; i++) any |= streams[i].done != streams[i].queued;
     for (unsigned i = 0; i < MAX_EVENTS; i++) any |= events[i].used;
     return any;
 }
 
+void reset_streams(void) {
+    for (unsigned i = 0; i < MAX_CONTEXTS; i++) streams[i].context_id = 0;
+}
+
+/* Not in the real driver. There, a second that runs kernels slows the program's graphs. */
+static int created_so_far;
+int standin_streams_created(void) { return created_so_far; }
+
+/* A context has one at a time. */
 STUB(cuStreamCreate, struct stream **created) {
     CALL;
-    for (struct stream *s = streams; s < streams + MAX_STREAMS; s++)
-        if (!s->used) return (*created = s)->used = true, OK;
-    return OUT_OF_MEMORY;
+    if (!current_context) return INVALID_CONTEXT;
+    struct stream *stream = &streams[number_of(current_context)];
+    if (stream->context_id == current_context->id) return OUT_OF_MEMORY;
+    created_so_far++;
+    return (*created = stream)->context_id = current_context->id, OK;
+}
+
+STUB(cuStreamDestroy_v2, struct stream *stream) {
+    if (stream->done != stream->queued) abort(); /* its memory is about to go */
+    return stream->context_id = 0, OK;
 }
 
 /* Even when it is made to fail, the work is over afterwards, as after a real error. */
@@ -55,11 +71,6 @@ int cuStreamSynchronize(struct stream *stream) {
 }
 
 int cuStreamQuery(struct stream *stream) { return cuStreamSynchronize(stream); }
-
-STUB(cuStreamDestroy_v2, struct stream *stream) {
-    if (stream->done != stream->queued) abort(); /* its memory is about to go */
-    return stream->used = false, OK;
-}
 
 STUB(cuEventCreate, struct event **created) {
     CALL;

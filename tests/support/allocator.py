@@ -21,6 +21,7 @@ MIB = 1 << 20
 CHUNK = 2 * MIB
 ON_DEVICE, ON_HOST = 1, 3
 cuda = ctypes.CDLL("libcuda.so.1")
+shim = ctypes.CDLL(None)
 blocks, handles = {}, {}
 rng = random.Random(1)
 
@@ -131,6 +132,21 @@ def flip(address, bit):
     at = bit // 8
     blocks[address][at] ^= 1 << bit % 8
     write(address + at, blocks[address][at : at + 1])
+
+
+def dead(address, first=0, length=None):
+    """Tell the shim, and return what it says. `went` then expects those chunks as zeros."""
+    shim.ckptscope_dead.restype = u64
+    return shim.ckptscope_dead(u64(address + first), u64(length or len(blocks[address]) - first))
+
+
+def went(address, first, end):
+    blocks[address][first:end] = bytes(end - first)
+
+
+def address_range(address):
+    call("cuMemGetAddressRange_v2", byref(base := u64()), byref(length := u64()), u64(address))
+    return base.value, length.value
 
 
 def check():

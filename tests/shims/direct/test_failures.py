@@ -27,7 +27,7 @@ def program(world):
 def test_a_refill_without_room_can_be_tried_again_and_no_unlock_gets_past(world, program):
     program("allocate(16)")
     program.do("lock", "checkpoint")
-    world.set("free", 10 * MIB)
+    world.set("free", 6 * MIB)
     for action in ("restore", "unlock", "restore"):
         assert program.act(action) == (2, "locked")
         status = program.order()

@@ -15,15 +15,20 @@ KINDS = ("random", "zeros", "bf16", "fp16", "deceptive")
 PLENTY = 1 << 36
 # What may come next, by the driver's state. The likelier ones stand several times.
 MOVES = {
-    "running": ["lock"] * 3 + ["change"] * 4 + ["toggle", "copy", "drop", "setting", "fork"],
-    "locked": ["park", "checkpoint", "unlock"] * 2 + ["restore", "toggle", "copy", "drop", "store"],
+    "running": ["lock"] * 3
+    + ["change"] * 4
+    + ["toggle", "copy", "drop", "setting", "fork"]
+    + ["copy a part"],
+    "locked": ["park", "checkpoint", "unlock"] * 2
+    + ["restore", "toggle", "copy", "drop", "store"]
+    + ["park a part"] * 4,
     "checkpointed": ["restore"] * 3 + ["toggle", "unlock", "drop", "store", "setting", "fork"],
 }
 
 
 def change(program, rng):
     blocks, kind = program("[*blocks]"), rng.choice(KINDS)
-    choices = [f"allocate({rng.choice((2, 4, 6))}, {kind!r})", f"create(2, {kind!r})"]
+    choices = [f"allocate({rng.choice((2, 4, 6, 10))}, {kind!r})", f"create(2, {kind!r})"]
     if blocks:
         address = rng.choice(blocks)
         mapped = program(f"{address} in handles")
@@ -47,6 +52,8 @@ def make(move, program, rng, store):
     elif move == "setting":
         name = rng.choice(("KEEP", "KEEP", "PACK", "THREADS"))
         program.order(**{f"CKPTSCOPE_{name}": rng.randrange(2)})
+    elif order := {"park a part": "PARK_PART", "copy a part": "COPY_PART_AHEAD"}.get(move):
+        program.refusal(**{order: rng.randrange(16 * MIB)})
     elif move == "store":
         program.order(STORE_CHOOSE=store, STORE_FINISH=1)
     elif order := {"park": {"PARK": 1}, "copy": {"COPY_AHEAD": 1}, "drop": {"PREPARE": 0}}.get(
