@@ -36,22 +36,6 @@ def commands() -> list[str]:
     return sorted(name[:-3] for name in files if name.endswith(".py") and name[0] != "_")
 
 
-def _overview() -> argparse.ArgumentParser:
-    from importlib.metadata import version
-
-    parser = argparse.ArgumentParser(
-        prog="ckptscope",
-        description="See, drive and speed up NVIDIA's CUDA checkpoint and restore.",
-        epilog="Example: ckptscope demo",
-    )
-    parser.add_argument("--version", action="version", version=f"ckptscope {version('ckptscope')}")
-    choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in commands():
-        with open(os.path.join(_FOLDER, f"{name}.py"), encoding="utf-8") as source:
-            choices.add_parser(name, help=source.readline().strip('"\n'))
-    return parser
-
-
 class _Formatter(argparse.RawDescriptionHelpFormatter):
     """Measures the terminal itself: argparse would import `shutil` for that, on every start."""
 
@@ -71,7 +55,9 @@ class _Parser(argparse.ArgumentParser):
 
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] not in commands():
-        overview = _overview()
+        from ckptscope.cli import _overview
+
+        overview = _overview.parser(commands())
         overview.parse_args(argv or ["--help"])
         overview.error("the command must come first")
     with quick_imports():

@@ -1,7 +1,6 @@
 """A saved image: one page of header, then the image, with a hole for each page of zeros.
 
-Version 2 adds a table of the direct path's ranges behind the image. An image that has none is
-written as version 1, which older releases read too.
+Version 2 adds a table of the direct path's ranges behind the image.
 """
 
 import os
@@ -98,10 +97,8 @@ def save(image: Source, path: Path, advance: Advance = lambda _: None) -> int:
     chunk, stored = bytearray(_CHUNK), 0
     view = memoryview(chunk)
     with replacing(path, IMAGE) as file:
-        version = VERSION if image.allocations else 1
-        file.write(HEADER.pack(MAGIC, version, address, length, source.encode()))
-        if image.allocations:
-            file.write(_TABLE_HEADER.pack(image.staging_bytes, len(image.allocations)))
+        file.write(HEADER.pack(MAGIC, VERSION, address, length, source.encode()))
+        file.write(_TABLE_HEADER.pack(image.staging_bytes, len(image.allocations)))
         for offset in range(0, length, _CHUNK):
             step = min(_CHUNK, length - offset)
             image.read_into(view[:step], offset)

@@ -15,6 +15,7 @@ from ckptscope.analysis.cycles import Comparison
 from ckptscope.analysis.report import cycle_plots, scaling_plots, summary
 from ckptscope.analysis.scaling import Sweep
 from ckptscope.cli._main import commands
+from ckptscope.cli._overview import GROUPS
 from ckptscope.experiments.measure.demo import RECORDING
 from ckptscope.text import GIB
 from ckptscope.tracer.capture.reader import CaptureFile
@@ -57,7 +58,10 @@ def _section(name: str, parser: argparse.ArgumentParser, level: int) -> Iterator
 
 
 def command_reference() -> str:
-    blocks = [" · ".join(f"[{name}](#{name})" for name in commands())]
+    blocks = [
+        f"**{job}:** " + " · ".join(f"[{name}](#{name})" for name in names.split())
+        for job, names in GROUPS.items()
+    ]
     for name in commands():
         command = importlib.import_module(f"ckptscope.cli.commands.{name}")
         parser = argparse.ArgumentParser(description=command.__doc__)

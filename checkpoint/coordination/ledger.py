@@ -9,7 +9,6 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-import stat
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,30 +18,17 @@ from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.pipe import GiveUp
 from ckptscope.checkpoint.errors import Busy, NoProcess, NotCuda
 from ckptscope.checkpoint.host import locks, procfs
+from ckptscope.checkpoint.host.folders import runtime_folder
 from ckptscope.errors import Error, UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VARIABLE = "CKPTSCOPE_RUNTIME_DIR"
 _VERSION = 2
-_PARENTS = ("/tmp", "/dev/shm")  # not $TMPDIR: every command must find the same folder
 _PROBE_S = 0.05
 _TURN_PATIENCE_S = 30.0
 CLAIM_PATIENCE_S = 120.0  # how long anybody waits for a claim to end
-
-
-def _folder() -> str | None:
-    for parent in filter(None, (os.environ.get(VARIABLE), *_PARENTS)):
-        folder = f"{parent}/ckptscope-{os.geteuid()}"
-        with suppress(OSError):
-            with suppress(FileExistsError):
-                os.mkdir(folder, 0o700)
-            found = os.lstat(folder)
-            if found.st_uid == os.geteuid() and found.st_mode & ~0o7000 == stat.S_IFDIR | 0o700:
-                return folder
-    return None
 
 
 def _load(path: str) -> dict[str, Any] | None:
@@ -63,7 +49,7 @@ def _remove(path: str) -> None:
 
 
 def _record_path(client: Client) -> str:
-    folder = _folder()
+    folder = runtime_folder()
     name = f"{procfs.pid_namespace()}-{client.pid}-{client.started}.record"
     return f"{folder}/{name}" if folder else ""
 
@@ -139,7 +125,7 @@ def claims(give_up: GiveUp | None = None) -> Iterator[Counter[str]]:
     """The bytes claimed of each GPU, limit and disk. Nobody else adds a claim meanwhile."""
     claimed: Counter[str] = Counter()
     with ExitStack() as stack:
-        if folder := _folder():
+        if folder := runtime_folder():
             fd = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, fd)
             stack.callback(locks.unlock, fd)
@@ -155,7 +141,7 @@ def claim(amounts: Mapping[str, int], clients: Sequence[Client]) -> Iterator[Non
     """Enter this inside `claims`, and leave it when the `clients` have taken their step."""
     with ExitStack() as stack:
         with suppress(OSError):
-            if amounts and (folder := _folder()):
+            if amounts and (folder := runtime_folder()):
                 path = f"{folder}/{os.urandom(8).hex()}.claim"
                 file = stack.enter_context(open(path, "x"))
                 stack.callback(_remove, path)

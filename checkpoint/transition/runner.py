@@ -12,7 +12,7 @@ from ckptscope.checkpoint.coordination import hold
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import Busy, Cancelled, LockPending, NoProcess, WrongState
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host import folders, procfs
 from ckptscope.checkpoint.host.log import INFO, WARNING, log
 from ckptscope.checkpoint.transition import arguments, steps
 from ckptscope.checkpoint.transition.member import Member
@@ -69,6 +69,7 @@ class Transition(Stepper):
             hold.PATIENCE_S if timeout_ms is None else self._timeout_ms / 1000 or math.inf
         )
         arguments.check_event(cancel)
+        folders.check_runtime_folder()
         self._cancel, self._is_job = cancel, is_job
         self._signals = Deferred(self.observer.interrupted)
         self._holding = ExitStack()

@@ -13,12 +13,7 @@ from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.host.child import PYTHON_IGNORES
 from ckptscope.errors import Error
 
-# The first is how the scripts of earlier installations name us.
-_OUR_MARKS = (
-    b"ckptscope.cli._utility",
-    b"ckptscope.cli.cuda_checkpoint.main",
-    b"ckptscope-cuda-checkpoint",
-)
+_OUR_MARKS = (b"ckptscope.cli.cuda_checkpoint.main", b"ckptscope-cuda-checkpoint")
 
 
 def _find_nvidias() -> str | None:

@@ -47,27 +47,17 @@ static uint64_t scale_of(const char *text) {
 bool parse_size(const char *text, uint64_t *bytes) {
     const unsigned __int128 roomy = (unsigned __int128)1 << 80; /* a unit still fits on top */
     unsigned __int128 value = 0;
-    int digits = 0, power = 0;
+    int digits = 0, decimals = 0;
     text += strspn(text, BLANKS);
-    text += *text == '+';
-    for (bool point = false; *text && strchr(point ? "0123456789_" : "0123456789_.", *text);
-         text++) {
+    for (bool point = false; (*text >= '0' && *text <= '9') || (*text == '.' && !point); text++) {
         point |= *text == '.';
-        if (*text == '.' || *text == '_') continue;
+        if (*text == '.') continue;
         if ((value = value * 10 + (unsigned)(*text - '0')) >= roomy) return false;
         digits++;
-        power -= point;
-    }
-    if (*text == 'e' || *text == 'E') {
-        uint64_t exponent;
-        bool negative = *++text == '-';
-        if (!(text = scan_number(text + (negative || *text == '+'), &exponent)) || exponent > 99)
-            return false;
-        power += negative ? -(int)exponent : (int)exponent;
+        decimals += point;
     }
     uint64_t scale = scale_of(text);
-    for (value *= scale; power < 0; power++) value /= 10;
-    for (; power > 0 && value <= INT64_MAX; power--) value *= 10;
+    for (value *= scale; decimals; decimals--) value /= 10;
     if (!digits || !scale || value > INT64_MAX) return false;
     *bytes = (uint64_t)value;
     return true;

@@ -19,13 +19,11 @@ _UNITS = {
 def _bytes_in(spelled: str) -> int:
     """Whole numbers only, so that the shim's `parse_size` comes to the same byte."""
     number = spelled.rstrip("KMGTIB")
-    mantissa, mark, exponent = number.rstrip().removeprefix("+").partition("E")
-    whole, _, fraction = mantissa.replace("_", "").partition(".")
-    power = (int(exponent) if mark else 0) - len(fraction)
-    if not (whole + fraction).isdecimal() or "_" in exponent or abs(power) > 99:
+    whole, _, fraction = number.rstrip().partition(".")
+    if not (whole + fraction).isdecimal():
         raise ValueError
-    scaled: int = int(whole + fraction) * _UNITS[spelled[len(number) :]] * 10 ** max(power, 0)
-    return scaled // int(10 ** max(-power, 0))
+    scaled: int = int(whole + fraction) * _UNITS[spelled[len(number) :]]
+    return scaled // int(10 ** len(fraction))
 
 
 def parse_size(text: str) -> int:

@@ -68,3 +68,14 @@ def test_a_lock_without_a_timeout_does_not_wait_for_another_client_for_ever(worl
     with pytest.raises(Busy):
         Process(target.pid).lock()
     other.let_go()
+
+
+def test_a_runtime_folder_that_is_named_is_made_or_refused_and_never_replaced(world, tmp_path):
+    target = world.start(mib=1)
+    (file := tmp_path / "file").touch()
+    named = {"CKPTSCOPE_RUNTIME_DIR": str(file)}
+    refusal = world.ckptscope("suspend", "--pid", target.pid, env=named, status=2).stderr
+    assert "CKPTSCOPE_RUNTIME_DIR" in refusal and Process(target.pid).state() == "running"
+    named = {"CKPTSCOPE_RUNTIME_DIR": str(tmp_path / "not" / "there")}
+    world.ckptscope("suspend", "--pid", target.pid, env=named)
+    assert [*tmp_path.glob(f"not/there/ckptscope-*/*-{target.pid}-*.record")]

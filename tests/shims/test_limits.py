@@ -29,8 +29,7 @@ SPELLINGS = {
     "64MiB": 64 * MIB,
     " 1.5 gib ": 3 * GIB // 2,
     "4.35MB": 4_350_000,
-    "129e6": 129_000_000,
-    "1_000": 1000,
+    **dict.fromkeys(("129e6", "1_000", "+1G"), 0),
     ".5T": 512 * GIB,
     "7B": 7,
     **dict.fromkeys(("", "Gi", "8i", "8GiBB", "-1G", "1.2.3", "nan", "1e", "9999999T", "8 G i"), 0),
@@ -86,7 +85,7 @@ def test_c_and_python_read_every_size_alike(tmp_path):
     for text, size in SPELLINGS.items():
         assert both(text) == (size, size), text
     rng, read = random.Random(1), 0
-    numbers = [*"0159._+", "37", "1024", "e3", "E-2"]
+    numbers = [*"0159._", "37", "1024", "e3"]
     units = ["", "", " ", *"KmGtBi", "Gi", "MiB", "kb"]
     for _ in range(5000):
         text = "".join(rng.choices(numbers, k=rng.randint(1, 4)) + rng.choices(units, k=2))

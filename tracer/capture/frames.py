@@ -9,7 +9,7 @@ from typing import BinaryIO
 from ckptscope.tracer.capture.records import CaptureError
 
 MAGIC = b"CKPTSCOP"
-# Format 2 adds the rows of the direct path. A capture without any is written as format 1.
+# Format 2 adds the rows of the direct path.
 OLDEST, VERSION = 1, 2
 MAX_FRAME = 32 << 20  # packed or unpacked: bounds the memory that any file can make us use
 

@@ -18,7 +18,6 @@ from ckptscope.tracer.capture.records import Record
 from ckptscope.tracer.capture.sorter import Sorter
 
 FORMATS = (1, 2)  # the header's "format", which is the capture's; a header without one has 1
-_PLAIN_HEADER = {"driver", "gpu", "about"}
 _MAX_TEXT = 8 << 20  # as JSON: of the headers together, and of the distinct paths together
 _MAX_VALUES = 500_000  # on one line: a parsed value costs far more memory than its text
 
@@ -128,10 +127,7 @@ def export_jsonl(capture: CaptureFile, records: Iterable[Record] | None = None) 
     meta = dict(capture.meta)
     if capture.damage:  # or the copy would pass for whole
         meta |= {"clean": False, "ended": f"it comes from a file that {capture.damage}"}
-    version = (
-        {"format": capture.version} if meta.keys() - _PLAIN_HEADER or capture.version > 1 else {}
-    )
     described = {k: v for k, v in meta.items() if k not in ("call", "format")}
-    yield encode({"call": "header", **version, **described}) + "\n"
+    yield encode({"call": "header", "format": capture.version, **described}) + "\n"
     for record in capture.records() if records is None else records:
         yield encode(from_record(record)) + "\n"

@@ -1,7 +1,6 @@
 """Write a capture file."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ckptscope.files import CAPTURE, is_stream, replacing
+from ckptscope.files import CAPTURE, replacing
 from ckptscope.tracer.capture import frames
-from ckptscope.tracer.capture.records import ROW, Kind, Record, Rows, pack_parts
+from ckptscope.tracer.capture.records import ROW, Record, Rows, pack_parts
 
 # Blocks start small, so that even a short capture keeps most of its calls if it is cut.
 _FIRST_BLOCK, _LARGEST_BLOCK = 64, 8192
@@ -19,8 +18,7 @@ BLOCK_BYTES = 4 << 20
 
 
 class Writer:
-    def __init__(self, file: BinaryIO, can_seek: bool = True) -> None:
-        """A file in which it cannot go back gets the latest format, in case it needs that."""
+    def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._paths = {"": 0}
         self._new_paths: list[str] = []
@@ -28,8 +26,7 @@ class Writer:
         self._parts = bytearray()
         self.block_rows = _FIRST_BLOCK
         self.count = 0
-        self._version = frames.OLDEST if can_seek else frames.VERSION
-        frames.write_start(file, self._version)
+        frames.write_start(file, frames.VERSION)
 
     def describe(self, meta: Mapping[str, Any]) -> None:
         """Add keys to the capture's description, or replace earlier ones."""
@@ -59,11 +56,6 @@ class Writer:
 
     def add_block(self, rows: Rows, parts: bytes) -> None:
         """Rows whose `path` came from `path_index`, and their parts end to end."""
-        if self._version == frames.OLDEST and np.any(rows["kind"] == Kind.STEP):
-            self._version = frames.VERSION
-            self._file.seek(0)
-            frames.write_start(self._file, self._version)
-            self._file.seek(0, os.SEEK_END)
         if self._new_paths:
             frames.write_frame(self._file, frames.PATHS, json.dumps(self._new_paths).encode())
             self._new_paths.clear()
@@ -74,9 +66,9 @@ class Writer:
 
 
 @contextmanager
-def into(file: BinaryIO, meta: Mapping[str, Any], can_seek: bool = True) -> Iterator[Writer]:
+def into(file: BinaryIO, meta: Mapping[str, Any]) -> Iterator[Writer]:
     """Write a capture to an open file."""
-    writer = Writer(file, can_seek)
+    writer = Writer(file)
     writer.describe(meta)
     yield writer
     writer.flush()
@@ -86,5 +78,5 @@ def into(file: BinaryIO, meta: Mapping[str, Any], can_seek: bool = True) -> Iter
 @contextmanager
 def create(path: Path, meta: Mapping[str, Any]) -> Iterator[Writer]:
     """Write a new capture, which replaces `path` only once it is whole."""
-    with replacing(path, CAPTURE) as file, into(file, meta, not is_stream(path)) as writer:
+    with replacing(path, CAPTURE) as file, into(file, meta) as writer:
         yield writer

@@ -14,7 +14,7 @@ from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import Flag, Kind, Record, Tag
 
 DATA = Path(__file__).parents[2] / "data"
-HEADER = '{"call":"header","driver":"580.142"}\n'
+HEADER = '{"call":"header","format":2,"driver":"580.142"}\n'
 READ = '{"call":"read","start_ns":5,"end_ns":6,"tid":1,"fd":4,"path":"p","ret":1,"data":"af"}\n'
 
 
@@ -33,6 +33,7 @@ def imported(tmp_path):
 def test_real_recordings_round_trip(imported, name):
     packed = (DATA / name).read_bytes()
     original = list(map(json.loads, lzma.decompress(packed).splitlines()))
+    original[0]["format"] = 2
     assert list(map(json.loads, export_jsonl(imported(packed)))) == original
 
 
@@ -101,8 +102,8 @@ def test_disorder_is_sorted_even_past_what_memory_holds(imported, monkeypatch):
         (READ.replace("end_ns", "end"), 'has no "end_ns"'),
         (READ.replace('"fd"', '"tid"'), "same key twice"),
         ('{"call":"header","format":3}', "has format 3"),
-        ('{"call":"header","driver":580.1}', 'wrong kind of value for "driver"'),
-        ('{"call":"header","driver":"590"}', "another driver"),
+        ('{"call":"header","format":2,"driver":580.1}', 'wrong kind of value for "driver"'),
+        ('{"call":"header","format":2,"driver":"590"}', "another driver"),
     ],
 )
 def test_a_bad_line_is_named_and_the_output_kept(imported, tmp_path, line, problem):
