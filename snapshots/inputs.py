@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ckptscope.checkpoint.errors import Refused
-from ckptscope.snapshots import checked, scratch
+from ckptscope.snapshots import caches, checked, scratch
 from ckptscope.store import checksums, formats
 from ckptscope.store.progress import Progress
 from ckptscope.store.record import File
@@ -53,6 +53,7 @@ class Watch:
         folder.chmod(0o711)
         self._began_ns = self._list.stat().st_ctime_ns
         self._settings, self._bytecode = settings, environment.get("PYTHONPYCACHEPREFIX", "")
+        self._is_cached = caches.matcher(environment.get)
         self.environment = {**environment, VARIABLE: str(self._list)}
 
     def _source_of(self, path: str) -> str | None:
@@ -62,13 +63,15 @@ class Watch:
         return f"{found[1].removeprefix(self._bytecode.rstrip('/'))}{found[2]}.py"
 
     def _files(self, listed: bytes) -> Iterator[str]:
-        """Leave out what the program made itself, and what it has removed again."""
+        """Leave out what the program made, in this run or an earlier one, or has removed again."""
         rows = [os.fsdecode(line).split(" ", 4) for line in listed.split(b"\0")[:-1]]
         made = {f"{device} {inode}" for use, device, inode, *_ in rows if use == "w"}
         updated = {f"{device} {inode}" for use, device, inode, *_ in rows if use == "u"}
         for use, device, inode, changed_ns, opened in dict.fromkeys(map(tuple, rows)):
             path = (source := self._source_of(opened)) or opened
-            if use == "w" or _NOT_INPUTS.match(path) or not os.path.isfile(path):
+            if use == "w" or _NOT_INPUTS.match(path) or self._is_cached(path):
+                continue
+            if not os.path.isfile(path):
                 continue
             if (file := f"{(now := os.stat(path)).st_dev} {now.st_ino}") in made:
                 continue

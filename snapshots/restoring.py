@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +12,12 @@ from typing import NamedTuple
 from ckptscope.checkpoint.coordination.guardian import Guardian
 from ckptscope.checkpoint.host import namespaces, procfs
 from ckptscope.snapshots import mounts, own_files, ports, routes, scratch
-from ckptscope.snapshots.criu import images, program
+from ckptscope.snapshots.criu import bulk, images, program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.snapshots.errors import CriuFailed, NoNamespace
 from ckptscope.store import formats
+from ckptscope.store.progress import Steps, ignore, watching
 from ckptscope.store.record import Record
 
 _LOST_THE_PID = ("Can't fork for", "Unable to create a thread")  # as CRIU says it
@@ -112,52 +113,84 @@ def _begin(plan: Plan, view: Path, new_pids: bool, is_sealed: bool) -> program.R
         provided |= dict(_provide_own(stack, plan, is_sealed))
         for path, part in plan.found.shared.items():
             provided[path] = _nameless_copy(stack, plan.place / part)
-        return program.Restore(plan.criu, view, view.parent, provided, new_pids, plan.is_trial)
+        return program.Restore(plan.criu, view, view.parent, provided, new_pids)
 
 
-def _lay_out(stack: ExitStack, plan: Plan) -> Path:
+def _lay_out(stack: ExitStack, plan: Plan, fills: bool) -> Path:
     """Return a folder with links to the snapshot's images, but for those that a replica changes."""
     work = stack.enter_context(scratch.folder())
     stack.enter_context(Guardian("shutil:rmtree", str(work), True))
     (view := work / "images").mkdir()
-    for part in plan.found.parts:
-        if part.path != FILES and not (plan.is_trial and part.path in _NOT_FOR_TRIALS):
-            (view / part.path).symlink_to(plan.place / part.path)
+    links = {part.path: part.path for part in plan.found.parts}
+    if fills:
+        links |= {
+            name.removeprefix(bulk.REST): name for name in links if name.startswith(bulk.REST)
+        }
+    for name, part in links.items():
+        if name != FILES and not (plan.is_trial and name in _NOT_FOR_TRIALS):
+            os.symlink(f"{plan.place}/{part}", f"{view}/{name}")
     return view
 
 
 @contextmanager
-def _restored(plan: Plan, view: Path, new_pids: bool) -> Iterator[program.Restore]:
-    """Its processes all die if the block, or we, fail."""
-    restore = mounts.apart(lambda is_sealed: _begin(plan, view, new_pids, is_sealed))
-    with Guardian(program.abandon, restore.pid, restore.started):
+def _restored(
+    plan: Plan, new_pids: bool, fills: bool, meanwhile: Callable[[], object], steps: Steps
+) -> Iterator[dict[int, int]]:
+    """Give the pid that each process has here. They all die if the block, or we, fail."""
+    with ExitStack() as stack:
+        view = _lay_out(stack, plan, fills)
+        restore = mounts.apart(lambda is_sealed: _begin(plan, view, new_pids, is_sealed))
+        stack.enter_context(Guardian(program.abandon, restore.pid, restore.started))
         try:
             ends = ports.for_connections(plan.files, plan.ports)
             changes = images.Changes(plan.ports, ends, plan.names, plan.paths)
             files = images.for_replica(plan.files, changes, restore.pid_namespace)
             plan.files.write(files, view / FILES)
-            restore.finish()
-            yield restore
+            restore.begin()
+            steps.end("prepare")
+            meanwhile()
+            steps.end("check")
+            with watching("Restoring the processes", lambda: 0, steps.progress):
+                restore.await_pause()
+            here = {namespaces.own_pid(pid): pid for pid in procfs.descendants(restore.pid)}
+            steps.end("criu")
+            if fills:
+                bulk.fill(plan.place, here, steps.progress)
+                steps.end("memory")
+            if not plan.is_trial:
+                restore.resume()
+                restore.close()
+                steps.end("criu")
+            yield here
         except BaseException:
-            restore.cancel()
+            restore.close()
             program.abandon(restore.pid, restore.started)
             raise
+        if plan.is_trial:
+            restore.close()
+            program.abandon(restore.pid, restore.started)
 
 
-def restore(stack: ExitStack, plan: Plan) -> dict[int, int]:
+def restore(
+    stack: ExitStack, plan: Plan, meanwhile: Callable[[], object], steps: Steps
+) -> dict[int, int]:
     """Return the pid that each process has here. They die if `stack` closes with an error.
 
-    They get their old pids if those are free, and otherwise a namespace for them.
+    They get their old pids if those are free, and otherwise a namespace for them. `meanwhile` is
+    called while CRIU works, and none of them runs before it has returned.
     """
-    view, running = _lay_out(stack, plan), None
-    if not any(os.path.exists(f"/proc/{tid}") for tid in images.thread_ids(view)):
+    fills = any(part.path == bulk.PART for part in plan.found.parts)
+    taken = (os.path.exists(f"/proc/{tid}") for tid in images.thread_ids(plan.place))
+    new_pids = plan.is_trial or any(taken)
+    while True:
         try:
-            running = stack.enter_context(_restored(plan, view, new_pids=False))
+            return stack.enter_context(_restored(plan, new_pids, fills, meanwhile, steps))
+        except bulk.Unfilled:
+            fills = False
         except CriuFailed as error:
-            if not any(words in str(error) for words in _LOST_THE_PID):
+            if new_pids or not any(words in str(error) for words in _LOST_THE_PID):
                 raise
-    running = running or stack.enter_context(_restored(plan, view, new_pids=True))
-    return {namespaces.own_pid(pid): pid for pid in procfs.descendants(running.pid)}
+            new_pids = True
 
 
 def try_out(criu: str, place: Path, found: Record) -> None:
@@ -172,5 +205,4 @@ def try_out(criu: str, place: Path, found: Record) -> None:
         free = ports.choose(stack, files, dict.fromkeys(found.ports, 0), can_move=True)
         names = ports.new_names(images.socket_names(files), trial_id)
         plan = Plan(criu, place, found, files, trial_id, free, names, {}, False, os.devnull, True)
-        with _restored(plan, _lay_out(stack, plan), new_pids=True) as trial:
-            program.abandon(trial.pid, trial.started)
+        restore(stack, plan, lambda: None, Steps(ignore))

@@ -20,8 +20,8 @@ from ckptscope.checkpoint.shim.status import DISK_FULL
 from ckptscope.checkpoint.transition.member import Member as Held
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import Error
-from ckptscope.snapshots import dumping, inputs, machine, old_shims, own_files, restoring, tree
-from ckptscope.snapshots.criu import images, program
+from ckptscope.snapshots import carried, dumping, inputs, machine, own_files, restoring, tree
+from ckptscope.snapshots.criu import bulk, images, program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.snapshots.errors import CriuFailed, NoNamespace
@@ -103,6 +103,7 @@ def _put_on_disk(
 
 def _completed(found: Record, draft: Path, dump: dumping.Dump, progress: Progress) -> Record:
     """Add what is in the draft to the record."""
+    bulk.set_apart(draft)
     logs = {*images.loosen_logs(draft)} - {*dump.held.shared, *(f.path for f in dump.held.own)}
     return found._replace(
         ports=sorted({each.port for each in images.listeners(Image(draft / FILES))}),
@@ -163,7 +164,7 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
         if {*service.members([root], tree=True)} != {*pids}:
             raise Refused(f"A process below {root} began to use CUDA meanwhile. Try again.")
         needed = _needed_files(draft, dump.held)
-        old_shims.carry(needed, draft)
+        carried.carry(root, needed, draft)
         if taken_in:
             (draft / inputs.PART).write_bytes(taken_in)
         if not wishes.stop:

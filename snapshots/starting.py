@@ -1,9 +1,11 @@
 """Start a replica of a snapshot: check, read ahead, restore with CRIU, and resume."""
 
+import functools
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,25 +17,26 @@ from ckptscope.checkpoint.job import Job
 from ckptscope.checkpoint.shim import store
 from ckptscope.errors import Error, UsageError
 from ckptscope.snapshots import (
+    carried,
     checked,
     machine,
     mounts,
-    old_shims,
     own_files,
     ports,
     restoring,
     tree,
 )
-from ckptscope.snapshots.criu import program
+from ckptscope.snapshots.criu import bulk, program
 from ckptscope.snapshots.criu.fields import FILES
 from ckptscope.snapshots.criu.wire import Image
 from ckptscope.store import checksums, formats, record
 from ckptscope.store.errors import Mismatch
-from ckptscope.store.folder import Folder
+from ckptscope.store.folder import Folder, check_ours
 from ckptscope.store.formats import Chunk
-from ckptscope.store.progress import Progress, threads, watching
+from ckptscope.store.progress import Progress, Steps, threads, watching
 from ckptscope.store.record import Record
 
+_SAMPLE = 100
 _MEND = "Copy the store again, or save the snapshot anew."
 
 
@@ -46,6 +49,7 @@ class Replica(NamedTuple):
     id: str  # random. The replica finds it in /dev/shm/ckptscope-replica
     sockets: dict[str, str]  # where to reach each Unix socket whose name was taken
     copies: tuple[str, ...]  # the files that it writes to a copy of, which ends with it
+    seconds: dict[str, float]  # that each step of the start took
 
 
 class Wishes(NamedTuple):
@@ -55,13 +59,18 @@ class Wishes(NamedTuple):
     wait: float
 
 
-def _check_stored(
-    folder: Folder, place: Path, found: Record, progress: Progress
-) -> Sequence[Chunk]:
-    """The chunks are only looked for. The shim checks each as it reads it."""
-    for change in checksums.changes(place, found.parts, "Checking the snapshot", progress):
+def _is_memory(part: record.File) -> bool:
+    """CRIU only copies these, so they can be checked while it works."""
+    return part.path.removeprefix(bulk.REST).startswith("pages-")
+
+
+def _check_parts(place: Path, parts: Iterable[record.File], progress: Progress) -> None:
+    for change in checksums.changes(place, [*parts], "Checking the snapshot", progress):
         raise change
-    chunks = record.chunks_of(place, found)
+
+
+def _look_for(folder: Folder, chunks: Sequence[Chunk]) -> None:
+    """The shim checks each as it reads it."""
     if chunks:
         formats.check_key(folder.key)
     for chunk in chunks:
@@ -69,7 +78,6 @@ def _check_stored(
             if os.stat(folder.chunk_path(chunk)).st_size == chunk.file_bytes:
                 continue
         folder.check_chunk(chunk)  # says what is wrong
-    return chunks
 
 
 def _check_needs(needs: Sequence[record.File], progress: Progress) -> None:
@@ -83,6 +91,17 @@ def _check_needs(needs: Sequence[record.File], progress: Progress) -> None:
 def _fits_in_cache(chunks: Sequence[Chunk]) -> bool:
     room = min(hostroom.rooms(os.getpid()).values(), default=0)
     return 2 * sum(chunk.length for chunk in chunks) < room
+
+
+def _seem_cached(folder: Folder, chunks: Sequence[Chunk]) -> bool:
+    """Return whether a sample of the chunks is in the page cache. Reading those would cost CPU."""
+    for chunk in chunks[:: len(chunks) // _SAMPLE + 1]:
+        try:
+            with open(folder.chunk_path(chunk), "rb", buffering=0) as file:
+                os.preadv(file.fileno(), [bytearray(1)], chunk.length // 2, os.RWF_NOWAIT)
+        except OSError:
+            return False
+    return True
 
 
 @contextmanager
@@ -100,7 +119,7 @@ def _reading_ahead(folder: Folder, chunks: Sequence[Chunk]) -> Iterator[None]:
                 finally:
                     os.close(fd)
 
-    readers = [threading.Thread(target=read, daemon=True) for _ in range(threads())]
+    readers = [threading.Thread(target=read, daemon=True) for _ in range(min(threads(), len(left)))]
     for reader in readers:
         reader.start()
     try:
@@ -134,13 +153,13 @@ def _plan(
     )
 
 
-def _replica(plan: restoring.Plan, pid: int) -> Replica:
+def _replica(plan: restoring.Plan, pid: int, steps: Steps) -> Replica:
     copied = (file.path for file in plan.found.own if not own_files.is_in_memory(file))
     sockets = {
         ports.as_listed(old): f"/proc/{pid}/root{new.decode()}" for old, new in plan.names.items()
     }
     copies = () if plan.takes_over else tuple(copied)
-    return Replica(pid, plan.ports, plan.log, plan.replica_id, sockets, copies)
+    return Replica(pid, plan.ports, plan.log, plan.replica_id, sockets, copies, steps.seconds)
 
 
 def _resume(pids: list[int], moves: dict[str, str], wait: float) -> None:
@@ -153,27 +172,61 @@ def _resume(pids: list[int], moves: dict[str, str], wait: float) -> None:
         raise
 
 
+@contextmanager
+def _opening_nvml() -> Iterator[None]:
+    """NVML is slow to start, so another thread does that, and keeps it open during the block."""
+    over = threading.Event()
+
+    def keep_open() -> None:
+        with nvml.kept_open():
+            over.wait()
+
+    (keeper := threading.Thread(target=keep_open, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        keeper.join()
+
+
 def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Replica:
+    steps = Steps(progress)
     with ExitStack() as stack:
+        stack.enter_context(_opening_nvml())
         stack.enter_context(folder.locked())
         place = folder.place_of(name)
         check_still_there = stack.enter_context(folder.reading(name))
         for path in (folder.snapshots, place):
-            folder.check_ours(path)
+            check_ours(path)
         found = record.read(place)
-        chunks = _check_stored(folder, place, found, progress)
-        is_prefetched = _fits_in_cache(chunks)
-        stack.enter_context(_reading_ahead(folder, chunks if is_prefetched else ()))
-        stack.enter_context(nvml.kept_open())
-        moves = machine.check(found.machine, wishes.device_map)
-        shims = old_shims.stand_ins(place, found)
-        _check_needs([need for need in found.needs if need.path not in shims], progress)
+        _check_parts(place, filterfalse(_is_memory, found.parts), progress)
+        paths = carried.stand_ins(place, found)
+        needs = [need for need in found.needs if need.path not in paths]
+
+        @functools.cache
+        def check_the_rest() -> tuple[dict[str, str], bool]:
+            """Return the device map, and whether the chunks will be in the page cache."""
+            moves = machine.check(found.machine, wishes.device_map)
+            _check_needs(needs, progress)
+            chunks = record.chunks_of(place, found)
+            if (fit := _fits_in_cache(chunks)) and not _seem_cached(folder, chunks):
+                ahead.enter_context(_reading_ahead(folder, chunks))
+            _check_parts(place, filter(_is_memory, found.parts), progress)
+            _look_for(folder, chunks)
+            return moves, fit
+
+        ahead = stack.enter_context(ExitStack())
         with ExitStack() as claims:
-            plan = _plan(claims, place, found, wishes, shims)
-            with watching("Restoring the processes", lambda: 0, progress):
-                here = restoring.restore(stack, plan)
+            try:
+                plan = _plan(claims, place, found, wishes, paths)
+            except Error:
+                machine.check(found.machine, wishes.device_map)  # which no other port would cure
+                raise
+            here = restoring.restore(stack, plan, check_the_rest, steps)
         check_still_there()
-        if not {found.pid, *(member.pid for member in found.members)} <= here.keys():
+        moves, is_prefetched = check_the_rest()
+        own_pids = (found.pid, *(member.pid for member in found.members))
+        if not all(pid in here and program.lives(here[pid]) for pid in own_pids):
             raise Error(f"It exited as soon as it was restored. Its output is in {plan.log}.")
         pids = [here[member.pid] for member in found.members]
         for member in found.members:
@@ -181,7 +234,10 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
                 store.rehome(here[member.pid], str(folder.path), is_prefetched)
         with watching("Loading GPU memory", lambda: tree.bytes_moved(pids, "rchar"), progress):
             _resume(pids, moves, wishes.wait)
-        return _replica(plan, here[found.pid])
+        steps.end("gpu")
+        folder.mark_used(name)
+    steps.end("tidy")
+    return _replica(plan, here[found.pid], steps)
 
 
 def start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Replica:

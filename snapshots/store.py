@@ -17,6 +17,7 @@ from ckptscope.store.folder import Folder
 from ckptscope.store.formats import Chunk
 from ckptscope.store.pins import Pin
 from ckptscope.store.progress import Progress, ignore
+from ckptscope.store.repository import Transfer
 from ckptscope.store.verifying import Problem
 
 
@@ -94,6 +95,21 @@ class Store:
         """
         self._folder.check_exists()
         return start(self._folder, name, Wishes(ports or {}, log, device_map, wait), self._progress)
+
+    def push(self, name: str, url: str, *, replace: bool = False, verify: bool = False) -> Transfer:
+        """Copy a snapshot to `s3://`, `gs://`, `az://` or `file://`, but for what is there already.
+
+        `verify` reads that back, and sends again what is damaged.
+        """
+        from ckptscope.store import transfers
+
+        return transfers.push(self._folder, name, url, replace, verify, self._progress)
+
+    def pull(self, name: str, url: str, *, replace: bool = False) -> Transfer:
+        """Copy a snapshot from a remote, but for what is here already. The folder may be new."""
+        from ckptscope.store import transfers
+
+        return transfers.pull(self._folder, name, url, replace, self._progress)
 
     def snapshots(self, *names: str) -> list[Snapshot]:
         """Describe those of these snapshots that exist, by default all in the order of names."""

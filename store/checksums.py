@@ -8,9 +8,8 @@ from pathlib import Path
 from ckptscope.checkpoint.errors import Damaged
 from ckptscope.store import formats
 from ckptscope.store.progress import Progress, in_parallel
-from ckptscope.store.record import File
+from ckptscope.store.record import PIECE, File
 
-PIECE = 16 << 20
 _READ = 1 << 20
 
 

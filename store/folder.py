@@ -51,6 +51,42 @@ def names_in(path: Path) -> list[str]:
         return []
 
 
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} cannot name a snapshot. Use up to 128 letters, digits and _.@:+-, "
+            "and start with a letter or a digit."
+        )
+
+
+def check_ours(path: Path) -> None:
+    """A snapshot says what runs and as whom, so nobody else may have had a hand in it."""
+    found = path.stat()
+    if found.st_uid not in (0, os.geteuid()) or found.st_mode & 0o022:
+        raise Refused(
+            f"Other users can change {printable(str(path))}, and so could run anything with "
+            "your rights. If you trust what is in it, make it yours and private."
+        )
+
+
+def write_whole(
+    path: str | Path, content: memoryview, drafts: Path, replace: bool, owner: int = -1
+) -> None:
+    """Make a private file, which gets its name only once it is on disk."""
+    draft = f"{drafts}/{os.urandom(8).hex()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            if owner not in (-1, os.geteuid()):
+                os.fchown(file.fileno(), owner, -1)
+            file.write(content)
+            file.flush()
+            os.fdatasync(file.fileno())
+        (os.replace if replace else os.link)(draft, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(folder_name(path)))
@@ -63,9 +99,23 @@ class Folder:
 
     def check_exists(self) -> None:
         """An empty folder counts as an empty store."""
-        names = {*names_in(self.path)} - {"lock"} if self.path.is_dir() else None
+        names = {*names_in(self.path)} - {"lock", "lost+found"} if self.path.is_dir() else None
         if names is None or (names and not names & {"key", "chunks", "snapshots"}):
             raise Missing(f"There is no store at {self}. Check the path.")
+
+    def create(self) -> None:
+        """Make what is missing. All but the snapshots belongs to the folder's owner."""
+        self.path.mkdir(0o700, exist_ok=True)
+        self.check_exists()
+        self.snapshots.mkdir(0o700, exist_ok=True)
+        for path in (self.chunks, self.drafts):
+            with suppress(FileExistsError):
+                path.mkdir(0o700)
+                if (owner := self.path.stat().st_uid) != os.geteuid():
+                    os.chown(path, owner, -1)
+
+    def write(self, path: str | Path, content: memoryview, replace: bool) -> None:
+        write_whole(path, content, self.drafts, replace, self.path.stat().st_uid)
 
     def chunk_path(self, chunk: formats.Chunk) -> str:
         return f"{self.chunks}/{chunk.name}"  # a `Path` for each of thousands would slow a start
@@ -84,11 +134,7 @@ class Folder:
 
     def place_of(self, name: str) -> Path:
         """Return where a snapshot of that name is, or would be."""
-        if not NAME.fullmatch(name):
-            raise UsageError(
-                f"{name!r} cannot name a snapshot. Use up to 128 letters, digits and _.@:+-, "
-                "and start with a letter or a digit."
-            )
+        check_name(name)
         return self.snapshots / name
 
     def not_found(self, name: str) -> Error:
@@ -164,7 +210,7 @@ class Folder:
     def draft(self) -> Iterator[Path]:
         """Give a new private folder, which is gone after the block unless it was published."""
         self.snapshots.mkdir(0o700, exist_ok=True)
-        self.check_ours(self.snapshots)
+        check_ours(self.snapshots)
         path = self._new_draft_name()
         path.mkdir(0o700)
         try:
@@ -172,14 +218,11 @@ class Folder:
         finally:
             shutil.rmtree(path, ignore_errors=True)
 
-    def check_ours(self, path: Path) -> None:
-        """A snapshot says what runs and as whom, so nobody else may have had a hand in it."""
-        found = path.stat()
-        if found.st_uid not in (0, os.geteuid()) or found.st_mode & 0o022:
-            raise Refused(
-                f"Other users can change {printable(str(path))}, and so could run anything with "
-                "your rights. If you trust what is in it, make it yours and private."
-            )
+    def lasting_draft(self, label: str) -> Path:
+        """Return a private folder that stays until it is published or collected."""
+        check_ours(self.snapshots)
+        (path := self.snapshots / f"{_DRAFT}{label}").mkdir(0o700, exist_ok=True)
+        return path
 
     def taken(self, name: str) -> Refused:
         return Exists(
@@ -208,6 +251,11 @@ class Folder:
                     f"Choose another name, or remove {name} first."
                 ) from None
         sync(self.snapshots)
+
+    def mark_used(self, name: str) -> None:
+        """The time of a snapshot's folder is that of its last use."""
+        with suppress(OSError):  # the store may be read-only
+            os.utime(self.place_of(name))
 
     def withdraw(self, name: str) -> None:
         """Turn a snapshot into a draft, which the next collection removes."""

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -31,16 +32,24 @@ def in_parallel(
     bytes_of: Callable[[_Item], int],
     step: str,
     progress: Progress,
+    width: int = 0,
 ) -> list[_Result]:
-    """Return the result of `work` for each item, in order."""
+    """Return the result of `work` for each item, in order. After a failure, no more are begun."""
     total, done = sum(map(bytes_of, items)), [0]
+    failures: list[Exception] = []
 
     def counted(item: _Item) -> _Result:
-        result = work(item)
+        if failures:
+            raise failures[0].with_traceback(None)
+        try:
+            result = work(item)
+        except Exception as error:
+            failures.append(error)
+            raise
         done.append(bytes_of(item))
         return result
 
-    return ask_each(items, counted, threads(), lambda _: progress(step, sum(done), total))
+    return ask_each(items, counted, width or threads(), lambda _: progress(step, sum(done), total))
 
 
 @contextmanager
@@ -60,3 +69,17 @@ def watching(step: str, measure: Callable[[], int], progress: Progress) -> Itera
     finally:
         over.set()
         watcher.join()
+
+
+class Steps:
+    """Says how far a job is, and adds up how long each of its steps takes."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.seconds: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def end(self, step: str) -> None:
+        """Count the time since the last call towards that step."""
+        before, self._last = self._last, time.perf_counter()
+        self.seconds[step] = round(self.seconds.get(step, 0) + self._last - before, 4)

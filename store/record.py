@@ -10,6 +10,7 @@ from ckptscope.store import formats
 
 FILE_NAME = "record"
 _PART_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
+PIECE = 16 << 20  # a file has a checksum for each, so that threads can share a large one
 
 
 class Gpu(NamedTuple):
@@ -29,7 +30,7 @@ class File(NamedTuple):
     path: str
     size: int
     modified_ns: int
-    crcs: list[int]  # one for each `checksums.PIECE` bytes
+    crcs: list[int]  # one for each `PIECE` bytes
     stamp: str = ""  # its inode and the time of its last change, which no program can set
 
 
@@ -115,7 +116,8 @@ def decode(content: memoryview, origin: formats.Origin) -> Record:
     parts = {part.path for part in record.parts}
     named = {*record.shared.values(), *(m.manifest for m in record.members if m.manifest)}
     named |= {file.part for file in record.own}
-    if not named <= parts or not all(map(_PART_NAME.fullmatch, parts)):
+    are_whole = all(len(part.crcs) == -(-part.size // PIECE) for part in record.parts)
+    if not (are_whole and named <= parts and all(map(_PART_NAME.fullmatch, parts))):
         raise formats.damage(origin, "is damaged")
     return record
 

@@ -20,6 +20,7 @@ from ckptscope.cli._output import note, print_json, print_table
 from ckptscope.errors import UsageError
 from ckptscope.interrupts import treat_all_as_ctrl_c
 from ckptscope.snapshots.store import Snapshot, Store
+from ckptscope.store.repository import Transfer
 
 _VARIABLE = "CKPTSCOPE_STORE"
 _QUIET_S = 1.0 if sys.stderr.isatty() else 5.0
@@ -34,19 +35,25 @@ def _port_pair(typed: str) -> tuple[int, int]:
 
 
 def configure(parser: ArgumentParser) -> None:
-    actions = add_actions(parser, _save, _start, _list, _verify, _rm)
-    saving, starting, _, verifying, removing = actions
+    actions = add_actions(parser, _save, _start, _push, _pull, _list, _verify, _rm)
+    saving, starting, pushing, pulling, _, verifying, removing = actions
     for each in actions:
         each.add_argument("--store", metavar="DIR", help=f"the store (default: ${_VARIABLE})")
-    for each in (saving, starting):
+    for each in (saving, starting, pushing, pulling):
         each.add_argument("name", metavar="NAME", help="the snapshot")
+    for each in (pushing, pulling):
+        each.add_argument("url", metavar="URL", help="the remote: s3://, gs://, az:// or file://")
+    for each in (saving, pushing, pulling):
+        each.add_argument("--replace", action="store_true", help="replace a snapshot of that name")
+    pushing.add_argument(
+        "--verify", action="store_true", help="read back what is there, and mend any damage"
+    )
     for each in (verifying, removing):
         each.add_argument("names", nargs="*", metavar="NAME", help="snapshots, or pins")
 
     number = _arguments.whole_number(1)
     saving.add_argument("-p", "--pid", type=number, required=True, help="the root of the tree")
     saving.add_argument("--stop", action="store_true", help="kill the tree once it is saved")
-    saving.add_argument("--replace", action="store_true", help="replace a snapshot of that name")
     saving.add_argument(
         "-t", "--timeout", type=number, default=10_000, metavar="MS", help="for all to lock"
     )
@@ -135,6 +142,33 @@ def _start(args: Namespace) -> None:
     ports = "".join(f", port {port}" for port in replica.ports.values())
     note(f"Started {args.name}{ports}. Its output goes to {replica.log}.")
     print(replica.pid)
+
+
+def _report(args: Namespace, verb: str, done: Transfer) -> None:
+    if args.json:
+        return print_json(done._asdict())
+    found = f", and {text.size(done.found_bytes)} was there already" if done.found_bytes else ""
+    print(f"{verb} {done.name}: {text.size(done.copied_bytes)} was copied{found}")
+
+
+def _push(args: Namespace) -> None:
+    """Copy a snapshot to a remote. Credentials come from the cloud's usual variables.
+
+    Example: ckptscope snapshot push llama s3://models/snapshots --store /var/lib/models
+    """
+    with _opened(args) as store:
+        done = store.push(args.name, args.url, replace=args.replace, verify=args.verify)
+    _report(args, "Pushed", done)
+
+
+def _pull(args: Namespace) -> None:
+    """Copy a snapshot from a remote, and check every byte of it.
+
+    Example: ckptscope snapshot pull llama s3://models/snapshots --store /var/lib/models
+    """
+    with _opened(args) as store:
+        done = store.pull(args.name, args.url, replace=args.replace)
+    _report(args, "Pulled", done)
 
 
 def _when(seconds: int) -> str:

@@ -18,3 +18,16 @@ STREAM_UNREAD, STREAM_RECEIVE_END, STREAM_UNACKNOWLEDGED = 1, 2, 3  # tcp_stream
 STREAM_SEND_END, STREAM_UNSENT = 4, 12
 TCP_ESTABLISHED, TCP_CLOSE, TCP_LISTEN = 1, 7, 10
 SHUT_BOTH = 3  # sk_shutdown
+PARENT = 2  # pstree_entry
+PAGES_ID = 1  # pagemap_head
+RUN_ADDRESS, RUN_SHORT_COUNT, RUN_FLAGS, RUN_COUNT, RUN_PRESENT = 1, 2, 4, 5, 4  # pagemap_entry
+AREAS, AREA_START, AREA_END, AREA_PROTECTION, AREA_FLAGS, AREA_STATUS = (
+    14,
+    1,
+    2,
+    5,
+    6,
+    7,
+)  # mm_entry
+PLAIN_MEMORY, HEAP = 1 | 1 << 9, 1 << 5  # a vma_entry's status: regular, anonymous and private
+THREAD_CORE, RSEQ, RSEQ_ADDRESS = 5, 15, 1  # core_entry

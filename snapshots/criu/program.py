@@ -22,7 +22,12 @@ _OLDEST = 4
 _CAP_SYS_ADMIN, _CAP_CHECKPOINT_RESTORE = 21, 40
 _MOST_ERRORS = 4
 _HARMLESS = "Can't setup RLIMIT_NOFILE for self"
-_READY = "ckptscope-ready"
+_PAUSED, _READY = "ckptscope-paused", "ckptscope-ready"
+# CRIU gives its scripts no stdin, so this one reads CRIU's own.
+_WHILE_RESTORING = {
+    "post-restore": f"echo {_PAUSED}; read -r go </proc/$PPID/fd/0",
+    "post-resume": f"echo {_READY}",
+}
 # A replica belongs to the cgroup of whoever starts it.
 _OPTIONS = ["--no-default-config", "--manage-cgroups=ignore", "--file-locks"]
 _KEEP_TCP, _CLOSE_TCP = ["--tcp-established", "--network-lock", "skip"], ["--tcp-close"]
@@ -56,11 +61,12 @@ def find() -> str:
     return os.path.abspath(path)
 
 
-def _command(criu: str, verb: str, images: Path, work: Path, action: str, then: str) -> list[str]:
-    """CRIU is to run the shell code `then` at that one of its actions."""
+def _command(criu: str, verb: str, images: Path, work: Path, at: Mapping[str, str]) -> list[str]:
+    """`at` has the shell code that CRIU is to run at some of its actions."""
     script, no_plugins = work / "action", work / "no-plugins"
+    cases = "".join(f"{action})\n{code}\n;;\n" for action, code in at.items())
     script.write_bytes(
-        os.fsencode(f'#!/bin/sh -e\n[ "$CRTOOLS_SCRIPT_ACTION" = {action} ] || exit 0\n{then}\n')
+        os.fsencode(f'#!/bin/sh -e\ncase "$CRTOOLS_SCRIPT_ACTION" in\n{cases}esac\n')
     )
     script.chmod(0o700)
     no_plugins.mkdir(exist_ok=True)
@@ -92,7 +98,7 @@ def dump(
 ) -> None:
     """Dump the tree and leave it running. `copies` are made of files while it is frozen."""
     copying = (shlex.join(["cp", source, str(copy)]) for source, copy in copies.items())
-    command = _command(criu, "dump", images, work, "post-dump", "\n".join(copying))
+    command = _command(criu, "dump", images, work, {"post-dump": "\n".join(copying)})
     command += [*_DUMP_OPTIONS, "--ghost-limit", _LARGEST_DELETED_FILE, "--tree", str(pid)]
     command += _KEEP_TCP if keep_tcp else _CLOSE_TCP
     command += [f"--external=unix[{inode}]" for inode in outside_sockets]
@@ -113,7 +119,7 @@ class Restore:
     """A CRIU that restores a tree, and then stays as its parent until all of it has ended.
 
     It is not our child. With `new_pids`, it is the first process of a new pid namespace.
-    In a trial it gives up at the last moment at which it still can, so the tree never runs.
+    It pauses at the last moment at which it can still give up, before any of the tree has run.
     """
 
     def __init__(
@@ -123,10 +129,8 @@ class Restore:
         work: Path,
         provided: Mapping[str, int],
         new_pids: bool,
-        is_trial: bool,
     ) -> None:
-        action, then = ("post-restore", "exit 1") if is_trial else ("post-resume", "")
-        command = _command(criu, "restore", images, work, action, f"echo {_READY}; {then}")
+        command = _command(criu, "restore", images, work, _WHILE_RESTORING)
         command += _KEEP_TCP if any(images.glob(f"{connections.STREAM}*")) else _CLOSE_TCP
         command += [f"--inherit-fd=fd[{fd}]:{path[1:]}" for path, fd in provided.items()]
         # It waits for a line, so that nothing runs before the caller knows what to clean up.
@@ -150,21 +154,31 @@ class Restore:
         self.pid, self.pid_namespace = map(int, numbers.groups())
         self.started = found.started
 
-    def cancel(self) -> None:
-        """Have it end without restoring anything, unless it has begun."""
-        self._shell.__exit__(None, None, None)
+    def close(self) -> None:
+        """Stop talking to it. Unless it was resumed, it then gives up."""
+        with suppress(BrokenPipeError):
+            self._shell.__exit__(None, None, None)
 
-    def finish(self) -> None:
-        """Let it run, and wait until the tree does."""
-        assert self._shell.stdin and self._shell.stdout
-        with self._shell:
-            self._shell.stdin.write(b"go\n")
-            self._shell.stdin.close()
-            printed = b""
-            for line in self._shell.stdout:
-                if line.strip() == _READY.encode():
-                    return
-                printed += line
+    def begin(self) -> None:
+        assert self._shell.stdin
+        with suppress(BrokenPipeError):  # what it has said tells why
+            os.write(self._shell.stdin.fileno(), b"go\n")
+
+    def await_pause(self) -> None:
+        self._await(_PAUSED)
+
+    def resume(self) -> None:
+        """Let it go on from its pause, and wait until the tree runs."""
+        self.begin()
+        self._await(_READY)
+
+    def _await(self, word: str) -> None:
+        assert self._shell.stdout
+        printed = b""
+        for line in self._shell.stdout:
+            if line.strip() == word.encode():
+                return
+            printed += line
         raise _failure("start", printed)
 
 

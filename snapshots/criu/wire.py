@@ -74,8 +74,12 @@ class Message:
         return next(values, b"")
 
     def inner(self, field: int) -> "Message":
+        return next(iter(self.inners(field)), None) or Message()
+
+    def inners(self, field: int) -> "list[Message]":
+        values = (v for tag, v in self._fields if tag >> 3 == field and isinstance(v, bytes))
         try:
-            return Message(self.data(field))
+            return [*map(Message, values)]
         except ValueError as error:
             raise Damaged(f"CRIU's images are not those of CRIU 4: {error}.") from None
 

@@ -10,7 +10,9 @@ import mmap
 import os
 import random
 import socket
+import subprocess
 import sys
+import threading
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -194,6 +196,51 @@ def loading(weights):
 def broken_as_a_replica():
     use_gpu()
     return lambda _: "fine" if who() == "original" else os._exit(3)
+
+
+def large(mib="48", threads="3"):
+    """Two processes with memory in the shapes that an engine's has, some of it in common."""
+
+    def fill():
+        blocks = [random.randbytes(1 << 20) * (int(mib) // 2)]
+        blocks += [bytearray(random.randbytes(1000)) for _ in range(int(mib) << 8)]  # the heap
+        blocks += [holes := mmap.mmap(-1, int(mib) << 20, mmap.MAP_PRIVATE)]
+        for at in range(0, len(holes), 1 << 20):
+            length = random.choice([4096, 200_000, 900_000])
+            holes[at : at + length] = blocks[0][:length]
+        for _ in range(int(threads)):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+        blocks, right = [shared, *blocks], [*map(zlib.crc32, [shared, *blocks])]
+        return lambda: [*map(zlib.crc32, blocks)] == right
+
+    shared, (ours, theirs) = mmap.mmap(-1, 40 << 20, mmap.MAP_PRIVATE), socket.socketpair()
+    shared.madvise(mmap.MADV_RANDOM)  # so that no later area merges with it
+    shared.write(random.randbytes(1 << 20) * 40)
+    if not os.fork():
+        check, is_whole = use_gpu(), fill()
+        while theirs.recv(1):
+            theirs.sendall(f"{check()} {is_whole()}".encode())
+        os._exit(0)
+    is_whole = fill()
+
+    def answer(_):
+        ours.sendall(b"?")
+        return f"{ours.recv(99).decode()} {is_whole()}"
+
+    answer("")
+    return answer
+
+
+def compiling(folder):
+    """Loads a library from its cache, which it first puts there if need be."""
+    library = Path(folder, "kernel.so")
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        compiler = ["cc", "-shared", "-fPIC", "-xc", "-o", library, "-"]
+        subprocess.run(compiler, input=b"int kernel(void) { return 42; }", check=True)
+    kernel, check = ctypes.CDLL(str(library)).kernel, use_gpu()
+    library.read_bytes()
+    return lambda _: f"{check()} {kernel()}"
 
 
 def on_uvloop():

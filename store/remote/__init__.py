@@ -1,0 +1,1 @@
+"""Snapshots in an object store, or in a folder that stands for one."""

@@ -1,0 +1,32 @@
+"""A snapshot starts where there is only the same installed software."""
+
+import shutil
+
+import pytest
+
+from support.snapshots import Tied, get, needs_criu
+
+pytestmark = needs_criu
+
+
+@pytest.mark.parametrize("how", ["in this run", "in a known cache", "in a named cache"])
+def test_what_it_compiled_is_carried(world, snapshot, disk, how):
+    cache = disk / (".triton/cache" if "known" in how else "kernels")
+    world.env["XDG_STATE_HOME"] = str(disk / "state")
+    if "named" in how:
+        world.env["TRITON_CACHE_DIR"] = str(cache)
+    if "cache" in how:
+        Tied(world, "compiling", cache)
+    server = Tied(world, "compiling", cache)
+    snapshot("save", "a", "-p", server.pid, "--stop")
+    remote = f"file://{disk}/bucket"
+    snapshot("push", "a", remote)
+    for folder in (cache, snapshot.path):
+        shutil.rmtree(folder)
+    snapshot("pull", "a", remote)
+    assert get(snapshot.beside("a", server)) == "intact 42" and not cache.exists()
+
+    cache.mkdir()
+    (cache / "kernel.so").write_text("what another machine compiled")
+    assert get(snapshot.beside("a", server)) == "intact 42"
+    assert (cache / "kernel.so").read_text() == "what another machine compiled"
