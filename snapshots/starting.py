@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ckptscope.checkpoint.admission import hostroom
 from ckptscope.checkpoint.driver import devicemap
 from ckptscope.checkpoint.errors import Damaged
-from ckptscope.checkpoint.host import folders, nvml
+from ckptscope.checkpoint.host import folders, killing, nvml
 from ckptscope.checkpoint.job import Job
 from ckptscope.checkpoint.shim import store
 from ckptscope.errors import Error, UsageError
@@ -226,7 +226,8 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         check_still_there()
         moves, is_prefetched = check_the_rest()
         own_pids = (found.pid, *(member.pid for member in found.members))
-        if not all(pid in here and program.lives(here[pid]) for pid in own_pids):
+        living = killing.remaining(killing.identified(here.values()))
+        if not all(here.get(pid) in living for pid in own_pids):
             raise Error(f"It exited as soon as it was restored. Its output is in {plan.log}.")
         pids = [here[member.pid] for member in found.members]
         for member in found.members:

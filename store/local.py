@@ -1,6 +1,5 @@
 """A store's folder as a `Repository`."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -9,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ckptscope.checkpoint.errors import Damaged
+from ckptscope.checkpoint.host import locks
 from ckptscope.store import checksums, formats, record, repository
 from ckptscope.store.folder import Folder, check_ours, sync
 from ckptscope.store.formats import Chunk
@@ -109,6 +109,6 @@ class Local:
             stack.enter_context(self.folder.locked())
             turn = os.open(self.folder.drafts / label, os.O_RDWR | os.O_CREAT, 0o600)
             stack.callback(os.close, turn)
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, turn, fcntl.LOCK_UN)  # a forked child may share it
+            locks.wait_for_lock(turn, give_up=lambda: False)
+            stack.callback(locks.unlock, turn)
             yield _Sink(self, name, index, self.folder.lasting_draft(label))

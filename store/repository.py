@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple, Protocol
 
-from ckptscope.checkpoint.errors import Damaged, Refused
+from ckptscope.checkpoint.errors import Damaged, Exists, Refused
 from ckptscope.store import formats, record
 from ckptscope.store.formats import Chunk
 from ckptscope.store.progress import Progress, in_parallel
@@ -97,9 +97,8 @@ def pieces(part: record.File) -> Iterator[Piece]:
 
 
 def taken(repository: Repository, name: str) -> Refused:
-    return Refused(
+    return Exists(
         f"{repository} has another snapshot {name} already. Choose another name, or replace it.",
-        code="exists",
         options=["replace"],
     )
 

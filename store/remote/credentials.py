@@ -5,7 +5,7 @@ Without any, obstore would ask the cloud's metadata address, wherever this machi
 
 import os
 
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import NotAllowed
 
 OF_THE_MACHINE = "CKPTSCOPE_MACHINE_CREDENTIALS"
 # Any one of a scheme's sets of variables is enough. The first is the usual one.
@@ -38,8 +38,7 @@ SCHEMES = (*_SETS,)
 def check(scheme: str) -> None:
     sets = [each.split() for each in _SETS[scheme]]
     if os.environ.get(OF_THE_MACHINE) != "1" and not any(all(map(os.getenv, s)) for s in sets):
-        raise Refused(
+        raise NotAllowed(
             f"There are no credentials for {scheme}://. Set {' and '.join(sets[0])}, or set "
             f"{OF_THE_MACHINE}=1 to use the role of this cloud machine.",
-            code="no_permission",
         )

@@ -11,7 +11,7 @@ import obstore
 from obstore import exceptions
 from obstore.store import from_url
 
-from ckptscope.checkpoint.errors import Refused
+from ckptscope.checkpoint.errors import NotAllowed
 from ckptscope.store.remote.bucket import RemoteFailed
 from ckptscope.text import printable
 
@@ -46,9 +46,8 @@ class CloudBucket:
         except exceptions.AlreadyExistsError:
             raise FileExistsError from None
         except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
-            raise Refused(
+            raise NotAllowed(
                 f"{self._url} refused us: {_words(error)}. Check the credentials and their rights.",
-                code="no_permission",
             ) from None
         except (exceptions.BaseError, OSError, ValueError) as error:
             raise RemoteFailed(f"{self._url} failed: {_words(error)}.") from None

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ckptscope.checkpoint.errors import Damaged
-from ckptscope.errors import Error
+from ckptscope.checkpoint.errors import Damaged, Missing
 from ckptscope.store import formats, record, repository
 from ckptscope.store.folder import NAME, check_name
 from ckptscope.store.formats import Chunk
@@ -83,7 +82,7 @@ class Remote:
     def source(self, name: str) -> Iterator[_Snapshot]:
         if not (index := self.index(name)):
             there = ", ".join(self.names()) or "none"
-            raise Error(f"{self} has no snapshot {name}. It has: {there}.", code="not_found")
+            raise Missing(f"{self} has no snapshot {name}. It has: {there}.")
         yield _Snapshot(self, name, index)
 
     @contextmanager

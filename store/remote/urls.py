@@ -2,7 +2,7 @@
 
 from urllib.parse import unquote, urlsplit
 
-from ckptscope.errors import Error, UsageError
+from ckptscope.errors import NotInstalled, UsageError
 from ckptscope.store.remote import credentials
 from ckptscope.store.remote.bucket import Bucket
 from ckptscope.store.remote.in_folder import FolderBucket
@@ -34,8 +34,7 @@ def open_bucket(url: str) -> Bucket:
     try:
         from ckptscope.store.remote.in_cloud import CloudBucket
     except ModuleNotFoundError:
-        raise Error(
+        raise NotInstalled(
             f"{parts.scheme}:// needs obstore. Run: pip install 'ckptscope[remote]'",
-            code="not_installed",
         ) from None
     return CloudBucket(url)

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from ckptscope import Store
-from ckptscope.checkpoint.host import procfs
-from ckptscope.snapshots.criu import bulk, program
+from ckptscope.checkpoint.host import killing
+from ckptscope.snapshots.criu import bulk
 from support.snapshots import Tied, get, harmed, needs_criu
 
 WHOLE = "intact True True"
@@ -39,7 +39,7 @@ def test_most_of_the_memory_is_filled_by_us_or_else_by_criu(world, snapshot, mon
     try:
         assert get(replica.ports[server.port]) == WHOLE and "memory" not in replica.seconds
     finally:
-        program.kill([replica.pid, *procfs.descendants(replica.pid)])
+        killing.kill_trees([replica.pid])
 
 
 @pytest.mark.parametrize("seed", range(3))
