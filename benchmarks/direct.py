@@ -239,18 +239,18 @@ def framework(words: list[str]) -> None:
             for park in (True, False):
                 if direct:
                     shim = subject.cycle(park=park).shim
+                    rates.append(median(float(ask("rate")) for _ in range(REPEAT)))
                 else:
                     subject.change()
                     subject.verify()
-            if direct:
-                rates.append(median(float(ask("rate")) for _ in range(REPEAT)))
     ours, left = shim.direct.outcomes["checkpoint"], shim.outcomes["checkpoint"].copied_bytes
-    plain, fresh, cycled = rates
+    plain, fresh, parked, cycled = rates
     print(
         f"{':'.join(words)}: results {'identical' if hashes[True] == hashes[False] else 'DIFFER'}; "
         f"{size(ours.total_bytes)} direct, {size(left)} left to the driver with its context "
         f"({ours.total_bytes / (ours.total_bytes + left):.1%}); "
-        f"throughput {fresh / plain - 1:+.2%}, and {cycled / plain - 1:+.2%} after the cycles; "
+        f"throughput {fresh / plain - 1:+.2%}, {parked / plain - 1:+.2%} after a park, "
+        f"and {cycled / plain - 1:+.2%} after a whole cycle; "
         f"one loading {loads[1]:.2f} s against {loads[0]:.2f}",
         flush=True,
     )

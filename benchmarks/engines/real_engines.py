@@ -46,11 +46,11 @@ def command(kind: str, port: int | str, cache_gib: float, name: str, graphs: boo
     if kind == "vllm":
         flags = "--max-model-len 8192 --max-num-seqs 64 --gpu-memory-utilization 0.1"
         flags += f" --kv-cache-memory-bytes {int(cache_gib * 2**30)}"
-        flags += "" if graphs else " --enforce-eager"
+        flags += " --enable-prompt-tokens-details" + ("" if graphs else " --enforce-eager")
     else:
         flags = "--context-length 8192 --cuda-graph-max-bs-decode 16 --mem-fraction-static 0.92"
         flags += f" --max-total-tokens {int(cache_gib * TOKENS_PER_GIB)}"
-        flags += "" if graphs else " --disable-cuda-graph"
+        flags += " --enable-cache-report" + ("" if graphs else " --disable-cuda-graph")
     flags += f" --served-model-name {name} --host 127.0.0.1 --port {port}"
     return [*given_command(kind), *flags.split()]
 
@@ -70,6 +70,10 @@ class Client:
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         response: HTTPResponse = _OPENER.open(request, timeout=300)
         return response
+
+    def get(self, path: str) -> Any:
+        with _OPENER.open(self.url + path, timeout=300) as response:
+            return json.load(response)
 
     def _completion(self, tokens: Sequence[int], count: int, **more: Any) -> HTTPResponse:
         body = {"model": self.name, "prompt": tokens, "max_tokens": count, "temperature": 0}
@@ -97,6 +101,11 @@ class Client:
         for _ in range(3):
             choice = self.complete(prompt(0, 300), 16, logprobs=1)["choices"][0]
         return choice["text"], choice["logprobs"]["token_logprobs"]
+
+    def cached_tokens(self, tokens: Sequence[int]) -> int:
+        """Ask with that prompt, and return how much of it the prefix cache had."""
+        details = self.complete(tokens, 1)["usage"].get("prompt_tokens_details") or {}
+        return int(details.get("cached_tokens") or 0)
 
     def use_cache(self, gib: float, seed: int = 1) -> None:
         """Put that much into the cache, by long prompts."""

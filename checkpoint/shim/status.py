@@ -52,6 +52,7 @@ class DirectStatus(NamedTuple):
     away: dict[str, int]  # bytes that must be mapped again, by the UUID of their GPU
     parked: bool  # memory is away, and the driver has the process as locked
     left_by_parking: bool  # the last time, so the staging path's outcomes are of older cycles
+    dead_bytes: int  # on the GPU: dropped by the park that it is in, or else when last marked
     takes_drops: bool  # the program answers requests to empty its cache
     host_bytes: int  # of host memory that its copy takes now
     refused_call: str | None  # a call of the program's that failed because of this path
@@ -178,6 +179,7 @@ def _direct(said: _Fields) -> DirectStatus:
         away={uuid: amount for uuid, (amount,) in said.by_gpu("away").items()},
         parked=said.flag("parked"),
         left_by_parking=said.flag("alone"),
+        dead_bytes=said.number("dead"),
         takes_drops=said.flag("drops"),
         host_bytes=said.number("host"),
         refused_call=said.text("refused_call") or None,

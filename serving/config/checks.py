@@ -23,6 +23,8 @@ def contradictions(model: Model, has_store: bool) -> Iterator[str]:
         yield f"`{name}` has `snapshot`, which needs a `store` at the top level."
     if model.snapshot and model.swap == "restart":
         yield f"`{name}` has `snapshot`, which needs the checkpoint that `swap: restart` rules out."
+    if model.cache == "drop" and not model.can_park:
+        yield f"`{name}` has `cache: drop`, which needs `swap: direct`."
     edits = (model.strip_params, model.set_params, *model.variants.values())
     if any("model" in fields for fields in edits):
         yield f"`{name}` cannot set or strip the field `model`. Use `served_as`."

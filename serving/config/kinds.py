@@ -83,6 +83,7 @@ Gpus = Annotated[
     int | tuple[int, ...], _read(values.read_gpus), _typed("integer", "array", "string")
 ]
 Swap = Annotated[str, _choice(*_SWAPS), _typed("string", enum=[*_SWAPS])]
+Cache = Annotated[str, _choice("keep", "drop"), _typed("string", enum=["keep", "drop"])]
 Bounds = Annotated[
     values.Replicas, _read(values.read_replicas), _typed("integer", "object", properties=_BOUNDS)
 ]

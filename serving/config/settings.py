@@ -65,6 +65,8 @@ class Model:
     """Let its context stay on the GPU while there is room."""
     keep: kinds.Flag = True
     """Keep the host's copy while it runs, so that only what changed has to leave."""
+    cache: kinds.Cache = "keep"
+    """Whether an engine's KV cache survives a swap, or is dropped so that less has to move."""
     snapshot: kinds.Flag = False
     """Save it to the `store` after its first start, and start it from there."""
     replicas: kinds.Bounds = field(default=Replicas())
@@ -121,6 +123,10 @@ class Model:
         return self.swap == "direct"
 
     @property
+    def drops(self) -> bool:
+        return self.cache == "drop" and self.can_park
+
+    @property
     def fingerprint(self) -> str:
         """A digest of the settings that a running server cannot change.
 
@@ -128,6 +134,7 @@ class Model:
         """
         fixed = [self.cmd, dict(self.env), self.cwd, self.gpus, self.swap, self.keep]
         fixed += [{"api_key": self.api_key}] if self.api_key is not None else []
+        fixed += [{"cache": self.cache}] if self.drops else []
         return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:16]
 
     @property

@@ -49,7 +49,9 @@ def launch(model: Model, site: Site, port: int, uuids: Sequence[str]) -> Launch:
     env.setdefault("SPT_NOENV", "1")  # or setproctitle, which engines use, wipes /proc/PID/environ
     if model.swap != "restart":
         # The staging path's kept buffer is as large as all that the server holds on the GPU.
-        options = Options(direct=model.can_park, keep=model.keep and model.can_park)
+        options = Options(
+            direct=model.can_park, keep=model.keep and model.can_park, cache_plugin=model.drops
+        )
         env = launching.environment(options, env)
     words = [word.replace(PORT, str(port)) for word in model.cmd]
     return Launch([*words, *guard.words], env, guard.key, mark)

@@ -178,13 +178,14 @@ class Mover:
         waited_s = now - instance.pool.oldest if move.target == Tier.RUNNING else 0
         self.scheduler.finished(instance, outcome, now)
         self.event(
-            "chore" if move.source == move.target else "swap",
+            "chore" if move.is_chore else "swap",
             model=move.model,
             replica=instance.number,
             **{"from": move.source.word, "to": outcome.tier.word},
             why=move.why,
             seconds=round(now - began, 4),
             steps={step: round(seconds, 4) for step, seconds in list(server.steps.items())},
+            bytes=server.moved,
             waited_s=round(waited_s, 4) if waited_s > 0 else None,
             error=outcome.error,
         )

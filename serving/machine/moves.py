@@ -18,7 +18,7 @@ def allowance(move: Move) -> float:
 def carry_out(server: Server, move: Move) -> Outcome:
     """Make the move, and return where the server is afterwards, also if that failed."""
     with server.driving:
-        server.steps = {}
+        server.steps, server.moved = {}, {}
         try:
             outcome = _make(server, move)
         except (Error, OSError) as error:
@@ -61,12 +61,13 @@ def _make(server: Server, move: Move) -> Outcome:
         return stopping.stop(server)
     if move.source == Tier.STOPPED:
         return starting.start(server, [server.site.gpus[gpu].uuid for gpu in move.gpus])
-    if move.source == move.target:
+    if move.is_chore:
         return swapping.keep_copy(server, move.keep_copy)
     if move.target == Tier.RUNNING:
-        return swapping.resume(server)
+        return swapping.resume(server, move.overlaps)
     try:
-        return swapping.suspend(server, move.target)
+        is_in_part = move.holds is not None and move.holds > move.instance.context
+        return swapping.suspend(server, move.target, move.holds if is_in_part else None)
     except NotCuda:
         if server.tier < Tier.RUNNING:
             raise

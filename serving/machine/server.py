@@ -38,6 +38,11 @@ class Server:
         self.parks = model.can_park
         self.driving = threading.Lock()
         self.steps: dict[str, float] = {}  # the seconds of each part of the last move
+        self.moved: dict[str, int] = {}  # what became of its GPU memory in that move, in bytes
+        self.last_freed: int | None = None  # by its last park, if that was in part
+        self.has_written = False  # that park, to the host's copy
+        self.away = 0  # the bytes of its GPU memory that the direct path has moved off
+        self.has_told_of_cache = False
         self.deadline, self.allowed_s = math.inf, math.inf
         self.unwanted = threading.Event()  # a start need not go on
         self.is_stopping = False

@@ -8,19 +8,20 @@ from contextlib import suppress
 from ckptscope.checkpoint.coordination.hold import PATIENCE_S, holding
 from ckptscope.checkpoint.driver import results, service
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import NoProcess, NotCuda, Ruined, WrongState
+from ckptscope.checkpoint.errors import NoProcess, NotCuda, Refused, Ruined, WrongState
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.job import Job
 from ckptscope.checkpoint.shim import channel, orders
 from ckptscope.errors import Error
-from ckptscope.serving.machine import gpus, snapshots
+from ckptscope.serving.machine import gpus, pieces, snapshots
 from ckptscope.serving.machine.server import Server
-from ckptscope.serving.scheduling.state import Outcome, Tier
+from ckptscope.serving.scheduling.state import Outcome, Pieces, Tier
 
 PASSING = ("no_room", "busy", "timeout")  # codes of failures that are worth another try
 DISK_S = 600.0  # the least that a move to or from the store is allowed
 
 _POLL_S = 0.05
+_ROOM_S = 10.0  # that a refill waits for the parks beside it, which may have much to write
 _SOUND = {State.RUNNING, State.LOCKED, State.PARKED, State.CHECKPOINTED}
 
 
@@ -73,30 +74,53 @@ def measure(server: Server, members: Job, reached: Tier | None = None) -> Outcom
         return Outcome(Tier.STORE)
     held = _size(server, members) if tier >= Tier.PARKED else None
     host = sum(s.direct.host_bytes + (s.staging_bytes or s.kept_bytes) for s in shims)
+    if reached:
+        server.moved = pieces.moved(shims, "restore" if tier == Tier.RUNNING else "checkpoint")
+    left = pieces.on_gpu(server, shims) if held else None
+    context = held - left.movable if held and left else None
     if tier == Tier.RUNNING:
-        return Outcome(tier, size=held, host=host)
-    return Outcome(tier, context=held, host=host)
+        return Outcome(tier, size=held, context=context, host=host, pieces=left)
+    server.away = sum(sum(shim.direct.away.values()) for shim in shims)
+    return Outcome(tier, context=context if left else held, host=host, pieces=left)
 
 
-def resume(server: Server) -> Outcome:
+def resume(server: Server, overlaps: bool = False) -> Outcome:
     members = job(server)
     if lost := server.suspended - {*members.pids}:
         raise NoProcess(f"Its process {min(lost)} ended while it was suspended.")
-    server.steps |= members.resume().steps
-    return measure(server, members, Tier.RUNNING)
+    server.steps |= members.resume(wait=_ROOM_S * overlaps, overlap=overlaps).steps
+    with server.timing("measure"):
+        return measure(server, members, Tier.RUNNING)
 
 
-def suspend(server: Server, target: Tier) -> Outcome:
+def _park(server: Server, members: Job, held: int | None, holds: int | None) -> Outcome:
+    """Park it until, of the `held` bytes on each GPU, it `holds` no more than that."""
+    free = None
+    if held and holds is not None:
+        away = server.away if server.tier == Tier.PARKED else 0
+        free = max(1, away + (held - holds) * pieces.gpu_count(server))
+    done = members.suspend(keep_context=True, free=free)
+    server.steps |= done.steps
+    is_parked = any(member.state == State.PARKED for member in done.members)
+    with server.timing("measure"):
+        outcome = measure(server, members, Tier.PARKED if is_parked else None)
+    server.last_freed, server.has_written = free, bool(server.moved.get("moved"))
+    if outcome.pieces and (free is None or server.away < free):  # what is left will not go
+        context = (outcome.context or 0) + outcome.pieces.movable
+        return outcome._replace(context=context, pieces=Pieces(0))
+    return outcome
+
+
+def suspend(server: Server, target: Tier, holds: int | None = None) -> Outcome:
     """Take it down to `target`, or to host RAM if it cannot park. It may raise `NotCuda`."""
     members, size = job(server), None
     if server.tier == Tier.RUNNING:
         size, server.suspended = _size(server, members), {*members.pids}
+        pieces.drop_cache(server, members)
     if target == Tier.PARKED and server.parks:
         try:
-            done = members.suspend(keep_context=True)
-            server.steps |= done.steps
-            is_parked = any(member.state == State.PARKED for member in done.members)
-            return measure(server, members, Tier.PARKED if is_parked else None)._replace(size=size)
+            held = size if server.tier == Tier.RUNNING else _size(server, members)
+            return _park(server, members, held, holds)._replace(size=size)
         except Error as error:
             if error.code in PASSING or server.death() or server.is_frozen():
                 raise
@@ -118,9 +142,13 @@ def keep_copy(server: Server, keep: bool) -> Outcome:
     with suppress(NotCuda):
         members = job(server)
         with holding(members.pids):
-            for pid in members.pids:
-                with suppress(channel.OrderFailed):  # a copy only saves time
-                    channel.ask(pid, orders.COPY_AHEAD if keep else orders.RELEASE)
+            if keep and server.last_freed:
+                with suppress(Refused):  # a copy only saves time
+                    members.copy_ahead(server.last_freed)
+            else:
+                for pid in members.pids:
+                    with suppress(channel.OrderFailed):
+                        channel.ask(pid, orders.COPY_AHEAD if keep else orders.RELEASE)
             return measure(server, members)
     return Outcome(Tier.RUNNING, host=0)
 

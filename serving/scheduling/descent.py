@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from typing import Any
 
 from ckptscope.serving.scheduling.census import Census
 from ckptscope.serving.scheduling.instance import Instance
 from ckptscope.serving.scheduling.state import Limits, Plan, Tier
 
 _COPY_AHEAD_AFTER_S = 0.5
+_COPY_AGAIN_AFTER_S = 5.0  # longer, since a swap that is asked for meanwhile has to wait
 _SPARE_HOST_RAM = 0.25  # the largest share of the budget that is kept free for coming swaps
 
 
@@ -41,19 +43,21 @@ class Descent:
             self._plan.wake_by(moment)
         return moment <= self._now
 
-    def order(self, instance: Instance, target: Tier, why: str, keep_copy: bool = False) -> None:
+    def order(self, instance: Instance, target: Tier, why: str, **how: Any) -> None:
         before = instance.host_bytes_soon
-        self._plan.moves.append(instance.order(target, why, self._now, keep_copy))
+        self._plan.moves.append(instance.order(target, why, self._now, **how))
         growth = instance.host_bytes_soon - before
         self._soon += growth
         self._held += max(growth, 0)
 
-    def step_down(self, instance: Instance, why: str) -> None:
-        """Send it one tier down, unless host RAM is just being cleared for it."""
-        target = below(instance)
-        if target == Tier.STOPPED or self._has_room(instance):
-            self.order(instance, target, why)
-        elif self._soon + instance.image_bytes - instance.host > self._limits.host_ram:
+    def step_down(self, instance: Instance, why: str, holds: int | None = None) -> None:
+        """Send it one tier down, or park it until it `holds` no more than that. Neither happens
+        while host RAM is being cleared for it."""
+        target = below(instance) if holds is None else Tier.PARKED
+        more = instance.image_bytes_holding(holds) - instance.host
+        if target == Tier.STOPPED or self._has_room(instance, more):
+            self.order(instance, target, why, holds=holds)
+        elif self._soon + more > self._limits.host_ram:
             self.order(instance, self._floor(instance), f"{why}; host RAM is full")
 
     def rest(self, instance: Instance) -> float:
@@ -66,7 +70,8 @@ class Descent:
         may_rest = not instance.is_kept and instance not in self.in_line
         stop_at = since + model.stop_after if may_rest else math.inf
         leave_at = since + model.ttl if may_rest and instance.tier >= Tier.PARKED else math.inf
-        copy_at = since + _COPY_AHEAD_AFTER_S if self._wants_copy(instance) else math.inf
+        wait_s = _COPY_AHEAD_AFTER_S if instance.image is None else _COPY_AGAIN_AFTER_S
+        copy_at = since + wait_s if self._wants_copy(instance) else math.inf
         if stop_at <= self._now:
             self.order(instance, Tier.STOPPED, "idle")
         elif leave_at <= self._now:
@@ -99,9 +104,9 @@ class Descent:
         stores = self._limits.has_store and not instance.model.snapshot
         return Tier.STORE if stores and not instance.failed_moves else Tier.STOPPED
 
-    def _has_room(self, instance: Instance) -> bool:
-        """Whether its image fits in host RAM now. If not, others are sent to make room for it."""
-        if (more := instance.image_bytes - instance.host) <= 0:
+    def _has_room(self, instance: Instance, more: int) -> bool:
+        """Whether `more` bytes of its image fit in host RAM now. If not, others make room."""
+        if more <= 0:
             return True
         self._free(more, instance)
         return self._held + more <= self._limits.host_ram
@@ -140,13 +145,17 @@ class Descent:
                 self.order(instance, Tier.STORE, "host RAM is nearly full")
 
     def _wants_copy(self, instance: Instance) -> bool:
-        """Whether to copy a new server's memory to the host now, for a quick first swap."""
+        """Whether to copy its memory to the host now, so that a swap has little to write: that of
+        a new server, or one that has been used, and whose last park had to write."""
+        is_stale = instance.pieces and instance.pieces.were_written and instance.host
         return (
             instance.tier == Tier.RUNNING
-            and instance.image is None
+            and (
+                instance.image is None or bool(is_stale and instance.last_used > instance.copied_at)
+            )
             and instance.can_swap
             and instance.model.can_park
             and instance.model.keep
             and not instance.is_pinned
-            and 0 < instance.whole_bytes <= self._limits.host_ram - self._held
+            and 0 < instance.whole_bytes <= self._limits.host_ram - self._held + instance.host
         )

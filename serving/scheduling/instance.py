@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.scheduling.state import Eviction, Move, Tier
+from ckptscope.serving.scheduling.state import Eviction, Move, Pieces, Tier
 
 if TYPE_CHECKING:
     from ckptscope.serving.scheduling.pool import Pool
@@ -26,6 +26,7 @@ class Instance:
     gpus: tuple[int, ...] = ()  # fixed for the life of its process
     claim: int = 0  # on each of its GPUs, while it is on its way in
     context: int = 0
+    pieces: Pieces | None = None
     host: int = 0
     image: int | None = None  # what it last took of host RAM when it was off the GPU
     image_guess: int = 0  # until then
@@ -45,6 +46,7 @@ class Instance:
     started_at: float = 0
     arrived_at: float = -math.inf  # on the GPU
     moving_since: float = 0
+    copied_at: float = -math.inf  # when its memory was last copied ahead
     changes: int = 0  # counts the beginnings and ends of its moves, to tell stale news by
     swap_s: float = 0  # how long it last took to come back to the GPU
     failures: int = 0  # crashes and failed starts in a row
@@ -99,12 +101,32 @@ class Instance:
         """What it takes of each of its GPUs in that tier."""
         if tier == Tier.RUNNING:
             return (self.size or 0) if self.tier == Tier.RUNNING else self.claim
-        return self.context if tier == Tier.PARKED else 0
+        left = self.pieces.movable if self.pieces and self.tier == Tier.PARKED else 0
+        return self.context + left if tier == Tier.PARKED else 0
+
+    @property
+    def gpu_bytes_soon(self) -> int:
+        """What it will take of each of its GPUs once its move, if any, is over."""
+        if self.move and self.move.target == Tier.PARKED:
+            return self.context if self.move.holds is None else self.move.holds
+        return self.gpu_bytes(self.heading)
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether it can give up a part of what it holds, and leave the rest on the GPU."""
+        return bool(self.pieces) and self.can_swap and self.model.park and not self.failed_moves
 
     @property
     def image_bytes(self) -> int:
         """What it is expected to take of host RAM once it is off the GPU."""
         return self.image_guess if self.image is None else self.image
+
+    def image_bytes_holding(self, holds: int | None) -> int:
+        """The same for a park after which it still `holds` that much on each GPU."""
+        if holds is None or not self.pieces:
+            return self.image_bytes
+        leaving = self.gpu_bytes(self.tier) - holds - self.pieces.dead
+        return min(self.image_bytes, self.host + max(leaving, 0) * len(self.gpus))
 
     @property
     def whole_bytes(self) -> int:
@@ -118,13 +140,15 @@ class Instance:
             return self.host
         if move.target <= Tier.STORE:
             return 0
-        if move.source == move.target:
+        if move.is_chore:
             return self.image_bytes if move.keep_copy else 0
-        return self.host if move.source == Tier.STOPPED else max(self.host, self.image_bytes)
+        if move.source == Tier.STOPPED or (move.target == Tier.RUNNING and self.pieces):
+            return self.host
+        return max(self.host, self.image_bytes_holding(move.holds))
 
-    def order(self, target: Tier, why: str, now: float, keep_copy: bool = False) -> Move:
-        """Mark it as moving, and return the move."""
-        self.move = Move(self, self.tier, target, self.gpus, why, keep_copy)
+    def order(self, target: Tier, why: str, now: float, **how: Any) -> Move:
+        """Mark it as moving, and return the move. `how` has the move's further fields."""
+        self.move = Move(self, self.tier, target, self.gpus, why, **how)
         self.moving_since = now
         self.changes += 1
         return self.move

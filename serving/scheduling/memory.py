@@ -55,6 +55,8 @@ class Memory:
         instance.tier = outcome.tier
         instance.draining &= outcome.tier == Tier.RUNNING
         instance.unreachable |= outcome.unreachable
+        instance.pieces = outcome.pieces
+        is_in_part = outcome.tier == Tier.PARKED and outcome.pieces and outcome.pieces.movable
         # The direct path leaves zeros out, so its image may be a small part of the whole.
         instance.image_guess = instance.whole_bytes
         if instance.model.can_park or outcome.estimated:
@@ -64,7 +66,9 @@ class Memory:
         if outcome.host is not None:
             instance.host = outcome.host
             self._largest_image = max(self._largest_image, outcome.host)
-        if outcome.tier in (Tier.HOST, Tier.PARKED):
+        if is_in_part:
+            instance.image = instance.image and max(instance.image, instance.host)
+        elif outcome.tier in (Tier.HOST, Tier.PARKED):
             instance.host = instance.image = instance.host or instance.image_bytes
         elif outcome.tier <= Tier.STORE:
             instance.host = 0

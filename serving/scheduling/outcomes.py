@@ -30,9 +30,10 @@ def judge(move: Move, outcome: Outcome, crowded: bool, guessed: bool, now: float
         instance.failures = 1 if now - instance.started_at > _STEADY_S else instance.failures + 1
         instance.not_before = now + _back_off(instance.failures)
         instance.error, instance.revive = outcome.error or instance.error, True
-    elif move.source == move.target:
-        if move.keep_copy:  # it is tried only once
-            instance.image = instance.host or instance.image_bytes
+    elif move.is_chore:
+        if move.keep_copy:  # it is tried only once, until it has been used again
+            instance.image = max(instance.image or 0, instance.host) or instance.image_bytes
+            instance.copied_at = now
         elif instance.host:
             instance.not_before = now + _SHORTEST_PAUSE_S
     elif outcome.error is None:
@@ -41,7 +42,7 @@ def judge(move: Move, outcome: Outcome, crowded: bool, guessed: bool, now: float
             _arrived(instance, move.source, now)
     elif move.source > Tier.STOPPED:
         instance.error = outcome.error
-        instance.alone = outcome.no_room and move.target == Tier.RUNNING
+        instance.alone = outcome.no_room and move.target == Tier.RUNNING and not move.overlaps
         instance.failed_moves += 1
         instance.not_before = now + min(_back_off(instance.failed_moves), WORTH_WAITING_S)
     else:

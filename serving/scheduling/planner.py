@@ -3,14 +3,16 @@
 Room is counted twice. `free` is what no instance holds even in mid-move, and nothing comes in
 without it. `soon` is what will be free when the moves under way and the drains have ended, and
 nobody is evicted for room that is already coming. Each instance in line takes its need from both,
-so that those behind it cannot have the same bytes.
+so that those behind it cannot have the same bytes. The one exception to `free` is a parked instance
+that has its GPUs to itself but for parks: it takes their pieces as they come free.
 """
 
 from collections.abc import Sequence
 
 from ckptscope.serving.scheduling.census import Census
-from ckptscope.serving.scheduling.descent import Descent, below
+from ckptscope.serving.scheduling.descent import Descent
 from ckptscope.serving.scheduling.instance import Instance
+from ckptscope.serving.scheduling.shedding import Goal, goal_of, shed
 from ckptscope.serving.scheduling.state import Eviction, Limits, Tier
 
 _TURN_PER_SWAP = 4  # so two models that are always busy spend at most a fifth of the time swapping
@@ -36,11 +38,11 @@ class Planner:
         self._pinned = [0] * len(capacity)
         self._on: list[list[Instance]] = [[] for _ in capacity]
         self.was_draining = [each for each in census.active if each.draining]
-        self._counted: dict[Instance, Tier] = {}  # victims, with the tier that `soon` has them in
+        self._counted: dict[Instance, Goal] = {}  # victims, as `soon` has them
         self._closed: set[int] = set()  # GPUs on which somebody waits for others' turns to end
         for instance in census.active:
             instance.draining = False
-            soon = instance.gpu_bytes(instance.heading)
+            soon = instance.gpu_bytes_soon
             held = max(soon, instance.gpu_bytes(instance.tier))
             for gpu in instance.gpus:
                 self._on[gpu].append(instance)
@@ -74,16 +76,36 @@ class Planner:
             else:
                 self._descent.in_line.remove(instance)
             return True
+        elif self._may_overlap(instance, claim):
+            self._let_in(instance, gpus, claim, overlaps=True)
         for gpu in gpus:
             self._free[gpu] -= need
             self._soon[gpu] -= need
         return True
 
-    def _let_in(self, instance: Instance, gpus: tuple[int, ...], claim: int) -> None:
+    def _may_overlap(self, comer: Instance, claim: int) -> bool:
+        """Whether the parks under way make its room. For a moment it then takes every free byte,
+        so nobody else on its GPUs may be running, coming in, or in a phase of the driver's."""
+        if comer.tier != Tier.PARKED or not comer.pieces or comer.failed_moves:
+            return False
+        for gpu in comer.gpus:
+            others = [other for other in self._on[gpu] if other is not comer]
+            room = self._capacity[gpu] - self._limits.headroom
+            if any(o.heading != Tier.PARKED or o in self._descent.in_line for o in others):
+                return False
+            if any(other.move and not other.pieces for other in others):
+                return False  # what it will keep is not known yet
+            if room - sum(other.gpu_bytes_soon for other in others) < claim:
+                return False
+        return True
+
+    def _let_in(
+        self, instance: Instance, gpus: tuple[int, ...], claim: int, overlaps: bool = False
+    ) -> None:
         instance.gpus, instance.claim = gpus, claim
         is_asked = not instance.is_idle or instance.evicts == Eviction.IDLE
         why = "request" if is_asked else "restart" if instance.revive else "preload"
-        self._descent.order(instance, Tier.RUNNING, why)
+        self._descent.order(instance, Tier.RUNNING, why, overlaps=overlaps)
         for gpu in () if instance in self._census.active else gpus:
             self._on[gpu].append(instance)
 
@@ -143,36 +165,35 @@ class Planner:
         for gpu in gpus:
             if (victims := self._victims(comer, gpu, need - soon[gpu], counted)) is None:
                 return False
-            for victim, tier in victims.items():
-                gain = victim.gpu_bytes(counted.get(victim, victim.heading))
+            for victim, goal in victims.items():
                 for its_gpu in victim.gpus:
-                    soon[its_gpu] += gain - victim.gpu_bytes(tier)
-                counted[victim] = tier
+                    soon[its_gpu] += counted.get(victim, goal_of(victim)).holds - goal.holds
+                counted[victim] = goal
         self._counted, self._soon = counted, soon
-        for victim in counted:
+        for victim, goal in counted.items():
             victim.draining = victim.tier == Tier.RUNNING
             if not victim.move and (not victim.in_flight or victim.tier == Tier.PARKED):
-                self._descent.step_down(victim, f"room for {comer.name}")
+                self._descent.step_down(victim, f"room for {comer.name}", goal.part_of(victim))
         return True
 
     def _candidates(
-        self, comer: Instance, gpu: int, short: int, counted: dict[Instance, Tier]
-    ) -> tuple[list[Instance], list[Instance]]:
+        self, comer: Instance, gpu: int, short: int, counted: dict[Instance, Goal]
+    ) -> tuple[dict[Instance, Goal], list[Instance]]:
         """The parked and the running instances that may be sent away now."""
-        parked, running = [], []
+        parked, running = {}, []
         for other in self._on[gpu]:
-            tier = counted.get(other, other.heading)
-            if other.is_pinned or other in self._descent.in_line or not other.gpu_bytes(tier):
+            goal = counted.get(other, goal_of(other))
+            if other.is_pinned or other in self._descent.in_line or not goal.holds:
                 continue
-            if tier == Tier.PARKED:
+            if goal.tier == Tier.PARKED:
                 if self._descent.is_due(other.not_before):
-                    parked.append(other)
+                    parked[other] = goal
             elif other.tier == Tier.RUNNING and (
                 comer.evicts == Eviction.ANYBODY or self._yields_to_replica(other, comer)
             ):
                 running.append(other)
         # If those of lower priority hold enough, their turns are waited for.
-        short -= sum(other.context for other in parked)
+        short -= sum(goal.holds for goal in parked.values())
         running.sort(key=lambda other: other.model.priority)
         highest = running[0].model.priority if running else 0
         for other in running:
@@ -187,9 +208,10 @@ class Planner:
         return other.is_idle and is_lower and other.pool is not comer.pool
 
     def _victims(
-        self, comer: Instance, gpu: int, short: int, counted: dict[Instance, Tier]
-    ) -> dict[Instance, Tier] | None:
-        """Who must go how far down to free `short` bytes: contexts first, then the least used."""
+        self, comer: Instance, gpu: int, short: int, counted: dict[Instance, Goal]
+    ) -> dict[Instance, Goal] | None:
+        """Who must go how far down to free `short` bytes. Running instances are sent away, the
+        least used first, only for what the parked ones cannot give."""
         if short <= 0:
             return {}
         parked, running = self._candidates(comer, gpu, short, counted)
@@ -199,23 +221,17 @@ class Planner:
             busy = bool(other.in_flight), other not in self.was_draining
             return other.model.priority, *busy, is_only, other.last_used
 
-        chosen, spare = [], sum(other.context for other in parked) - short
-        for other in sorted(running, key=lambda other: (worth(other), other.name)):
+        running.sort(key=lambda other: (worth(other), other.name))
+        chosen, spare = [], sum(goal.holds for goal in parked.values()) - short
+        for other in running:
             if spare < 0:
                 chosen.append(other)
                 spare += other.gpu_bytes(Tier.RUNNING)
         if spare < 0:
             return None
-        victims = {}
-        for other in reversed(chosen):
+        for other in reversed(list(chosen)):
             if (size := other.gpu_bytes(Tier.RUNNING)) <= spare:  # the later ones are enough
                 spare -= size
-                continue
-            victims[other] = tier = min(below(other), Tier.PARKED)
-            short -= size - other.gpu_bytes(tier)
-        parked.sort(key=lambda other: (other.asked, other.model.priority, other.last_used))
-        for other in (*parked, *(v for v, tier in victims.items() if tier == Tier.PARKED)):
-            if short > 0:
-                victims[other] = Tier.HOST
-                short -= other.context
-        return victims
+                chosen.remove(other)
+        idle = [other for other in running if other.is_idle and other not in chosen]
+        return shed(short, parked, chosen, idle)

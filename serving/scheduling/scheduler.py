@@ -188,7 +188,7 @@ class Scheduler:
         """
         for instance, used in reading.used.items():
             if used and instance.tier == Tier.RUNNING and not instance.move:
-                outcome = Outcome(Tier.RUNNING, size=used)
+                outcome = Outcome(Tier.RUNNING, size=used, pieces=instance.pieces)
                 self.memory.settle(instance, outcome, self.limits.host_ram, now)
         self.memory.observe(reading, epochs)
         self._touched |= self._unfit

@@ -15,7 +15,7 @@ from ckptscope.serving.config import Model
 from ckptscope.serving.scheduling import placement
 from ckptscope.serving.scheduling.instance import Instance
 from ckptscope.serving.scheduling.scheduler import Scheduler
-from ckptscope.serving.scheduling.state import Limits, Move, Outcome, Refusal, Tier
+from ckptscope.serving.scheduling.state import Limits, Move, Outcome, Pieces, Refusal, Tier
 
 _NEWS_S = 0.5  # how old a router's view of a machine may be
 
@@ -27,6 +27,7 @@ class Server(NamedTuple):
     size: int
     context: int
     image: int
+    pieces: Pieces | None = None  # of all that it has when it runs
 
 
 @dataclass(eq=False)
@@ -96,14 +97,19 @@ class Simulation:
     def outcome(self, move: Move) -> Outcome:
         """Return how the move ends. Here it always goes well."""
         server = self.servers[move.model]
-        if move.source == move.target:
-            return Outcome(move.target, host=server.image if move.keep_copy else 0)
+        pieces, context = server.pieces, server.context if server.pieces else None
+        if move.is_chore:
+            return Outcome(move.target, host=server.image if move.keep_copy else 0, pieces=pieces)
         if move.target <= Tier.STORE:
             return Outcome(move.target)
+        if move.target == Tier.PARKED and pieces:
+            left = min(max(0, (move.holds or 0) - server.context), pieces.movable)
+            pieces = Pieces(left, max(0, pieces.dead - (pieces.movable - left)))
+            return Outcome(move.target, context=context, host=server.image, pieces=pieces)
         if move.target < Tier.RUNNING:
             return Outcome(move.target, context=server.context, host=server.image)
-        kept = server.model.keep and move.source >= Tier.HOST
-        return Outcome(move.target, size=server.size, host=server.image if kept else 0)
+        host = server.image if server.model.keep and move.source >= Tier.HOST else 0
+        return Outcome(move.target, server.size, context, host, pieces=pieces)
 
     def _at(self, moment: float, happen: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (moment, next(self._order), happen))

@@ -63,10 +63,24 @@ class Move(NamedTuple):
     gpus: tuple[int, ...]
     why: str
     keep_copy: bool = False  # of a chore: make the host's copy of its memory, or else drop it
+    holds: int | None = None  # of a park in part: the most that it may still hold on each GPU
+    overlaps: bool = False  # it comes in while those who make room for it are still leaving
+
+    @property
+    def is_chore(self) -> bool:
+        return self.source == self.target == Tier.RUNNING
 
     @property
     def model(self) -> str:
         return self.instance.model.name
+
+
+class Pieces(NamedTuple):
+    """The bytes on each of its GPUs that an instance can give up piece by piece."""
+
+    movable: int
+    dead: int = 0  # of those, a cache that is dropped, and so costs nothing to bring back
+    were_written: bool = False  # the host's copy lacked some of what left in its last park
 
 
 class Outcome(NamedTuple):
@@ -74,12 +88,13 @@ class Outcome(NamedTuple):
 
     tier: Tier
     size: int | None = None  # on each of its GPUs, when it runs
-    context: int | None = None  # on each of its GPUs, when it is parked
+    context: int | None = None  # on each of its GPUs, when it is wholly parked
     host: int | None = None  # its image or kept copy, now
     error: str | None = None
     no_room: bool = False
     estimated: bool = False  # `size` is the fall in free memory, so anything beside it blurs it
     unreachable: bool = False  # its GPU memory is outside its process tree, as in a container
+    pieces: Pieces | None = None  # None: it can only leave whole
 
 
 class Refusal(NamedTuple):

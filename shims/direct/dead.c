@@ -74,6 +74,15 @@ void dead_note(bool or_ever) {
     }
 }
 
+uint64_t dead_on_gpu(void) {
+    uint64_t chunks = 0;
+    EACH_REGION(region) {
+        if (!region->address || region->fixed || !is_ready(region)) continue;
+        chunks += length_of(is_held(region) ? region->dropped : region->dead);
+    }
+    return chunks * CHUNK_BYTES;
+}
+
 /* An answer that comes too late does no harm: only the marks decide what is dropped. */
 const char *dead_ask(uint64_t patience_ns) {
     if (!requests.heard)

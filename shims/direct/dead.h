@@ -10,6 +10,10 @@
  * takes what was last dead there, which is not worth copying ahead. */
 void dead_note(bool or_ever);
 
+/* The bytes still on the GPU that were dropped when the regions were held, or else were dead when
+ * they were last marked. It is an estimate, since the program may be running. */
+uint64_t dead_on_gpu(void);
+
 /* Asks the program to empty its cache, and waits for its answer. Returns NULL, or why not. */
 const char *dead_ask(uint64_t patience_ns);
 

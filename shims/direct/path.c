@@ -362,6 +362,7 @@ static void put_status(struct text *out) {
     put_number_field(out, "direct.", "parked", path.away && path.state == STATE_LOCKED);
     put_number_field(out, "direct.", "alone", path.alone);
     put_number_field(out, "direct.", "tracked", tracked);
+    put_number_field(out, "direct.", "dead", dead_on_gpu());
     put_number_field(out, "direct.", "drops", dead_is_heard());
     put_number_field(out, "direct.", "host", ram_used());
     put_number_field(out, "direct.", "table",

@@ -39,3 +39,8 @@ def test_pytorch_threads_copy_through_500_cycles(gpu):
         assert moved.total_bytes and not moved.why_not, number
     print("rounds of each thread:", target.ask("rounds"))
     assert target.ask("failures, min(rounds) > 100") == "([], True)"
+
+
+@pytest.mark.skipif(not find_spec("cupy"), reason="needs CuPy")
+def test_every_kind_of_copy_crosses_the_pieces_of_an_allocation(gpu):
+    gpu.ckptscope("run", "--direct", "--", sys.executable, Path(__file__).with_name("crossing.py"))

@@ -8,15 +8,16 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from real_engines import KINDS, OFFLINE, Client, Engine, command, given_command
+from real_engines import KINDS, OFFLINE, RUN_DIRECT, Client, Engine, command, given_command, prompt
 
-from ckptscope import Job
+from ckptscope import Job, Process
 from ckptscope.serving.machine import gpus
 from support.gateway import Gateway, kill_servers
 from support.snapshots import Snapshots, needs_criu
 from support.standin import CKPTSCOPE
 
 CACHE_GIB = 2
+WITH_PLUGIN = (*RUN_DIRECT[:-1], "--cache-plugin", "--")
 ERRORS = re.compile(r"^.*(Traceback|ERROR|Error\b|Exception|\bE\d{4} |\[E\d).*$", re.M)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
@@ -32,7 +33,7 @@ def engine(request):
     need(request.param)
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
-        closing(Engine(request.param, Path(folder, "log"), CACHE_GIB)) as engine,
+        closing(Engine(request.param, Path(folder, "log"), CACHE_GIB, WITH_PLUGIN)) as engine,
     ):
         print(f"{engine.kind} gave its first token after {engine.await_first_token():.1f} s")
         engine.use_cache(CACHE_GIB)
@@ -66,11 +67,24 @@ def test_it_is_suspended_parked_and_stored(gpu, engine, disk):
         assert engine.answer() == engine.expected
 
 
+def test_its_cache_is_kept_or_dropped_as_asked(gpu, engine):
+    job, long = Job([engine.pid], tree=True), prompt(7, 4000)
+    for drops in (False, True):
+        engine.cached_tokens(long)
+        drive(gpu, engine, "suspend", "--keep-context", "--free", "3GiB", *["--drop-cache"] * drops)
+        left = [Process(pid).status().direct for pid in job.pids]
+        assert 3 <= sum(each.away_bytes for each in left) / 2**30 < 3.6
+        dropped = sum(each.phases["checkpoint"].dropped_bytes for each in left) / 2**30
+        assert dropped > 0.9 * CACHE_GIB if drops else not dropped
+        drive(gpu, engine, "resume")
+        assert (engine.cached_tokens(long) < 3900) == drops and engine.answer() == engine.expected
+
+
 def test_no_stream_fails_in_50_cycles_and_50_parks(engine):
     job = Job([engine.pid], tree=True)
     with engine.streaming(8) as finished:
         for number in range(100):
-            job.suspend(keep_context=bool(number % 2))
+            job.suspend(keep_context=bool(number % 2), free="5GiB" if number % 4 == 1 else None)
             job.resume()
             time.sleep(0.05)
     print(f"{engine.kind} finished {sum(finished)} streams meanwhile")

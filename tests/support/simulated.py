@@ -2,13 +2,15 @@
 
 from ckptscope.serving.config import Model
 from ckptscope.serving.scheduling.simulation import Request, Server, Simulation
-from ckptscope.serving.scheduling.state import Limits, Tier
+from ckptscope.serving.scheduling.state import Limits, Pieces, Tier
 
 STOPPED, STORE, HOST, PARKED, RUNNING = Tier
 
 
-def server(name, size, image=10, declared=True, **settings):
-    return Server(Model(name, (), memory=size if declared else None, **settings), size, 2, image)
+def server(name, size, image=10, declared=True, dead=None, **settings):
+    """With `dead`, the part of it that is a cache to drop, it can leave piece by piece."""
+    model = Model(name, (), memory=size if declared else None, **settings)
+    return Server(model, size, 2, image, None if dead is None else Pieces(size - 2, dead))
 
 
 class Machine(Simulation):
@@ -19,7 +21,7 @@ class Machine(Simulation):
         self.scheduler, self.log, self.events = self.nodes["0"], [], 0
 
     def begin(self, move):
-        if move.source != move.target:
+        if not move.is_chore:
             self.log.append((self.now, move.model, move.target))
             assert not move.instance.in_flight
         return 1
@@ -34,7 +36,9 @@ class Machine(Simulation):
 
     def really_held(self, each):
         real = self.servers[each.name]
-        return {RUNNING: real.size, PARKED: real.context}.get(max(each.tier, each.heading), 0)
+        tier = each.tier if each.move and each.move.overlaps else max(each.tier, each.heading)
+        left = each.pieces.movable if each.pieces else 0
+        return {RUNNING: real.size, PARKED: real.context + left}.get(tier, 0)
 
     def serve(self, *requests):
         requests = [each if isinstance(each, Request) else Request(*each) for each in requests]

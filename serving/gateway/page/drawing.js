@@ -151,11 +151,12 @@ function drawModels({nodes, models}, complaints) {
 
 function swapRows(swap) {
   const steps = Object.entries(swap.steps).filter(([, s]) => s >= 0.001).map(([step, s]) => `${step} ${time(s)}`);
+  const bytes = Object.entries(swap.bytes ?? {}).filter(([, n]) => n).map(([what, n]) => `${what} ${size(n)}`);
   const row = make("tr", "",
     cell(clock(swap.time)), make("td", "name", swap.model),
     cell(badge(swap.from), " → ", badge(swap.error ? "failing" : swap.to)),
     number("Took", time(swap.seconds)), number("Request waited", swap.waited_s && time(swap.waited_s)),
-    cell(swap.why), make("td", "faint", steps.join(", ")));
+    cell(swap.why), make("td", "faint", [steps, bytes].map(part => part.join(", ")).filter(Boolean).join("; ")));
   return make("tbody", "", row, swap.error && troubleRow({words: swap.error, columns: 7}));
 }
 

@@ -213,3 +213,19 @@ def test_swapping_under_load_while_a_server_and_the_gateway_are_killed(world, se
     assert [client.result() for client in clients] == [None] * 4
     assert not failed and set(answered) == {"ok "}
     assert {name: gateway.row(name)["pid"] for name in "ac"} == pids
+
+
+def test_only_what_the_newcomer_needs_leaves_while_that_comes_in(world, serve):
+    world.set("capacity", 150 * MIB)
+    world.faults("alone")
+    gateway = serve({name: model(64, memory="70MiB", cache="drop") for name in "ab"})
+    for name in "abab":
+        gateway.chat(name)
+    assert gateway.settled() == {"a": "parked", "b": "running"}
+    assert 32 < gateway.row("a")["gpu_bytes"] / MIB <= 48
+    out, back = (gateway.events("swap", to=to)[-1] for to in ("parked", "running"))
+    assert out["bytes"]["total"] == back["bytes"]["total"] == 24 * MIB and not out["bytes"]["moved"]
+    assert back["time"] - back["seconds"] < out["time"] - out["seconds"] / 2
+    assert (
+        len([each for each in gateway.events("notice") if "cache plugin" in each["message"]]) == 2
+    )
