@@ -50,7 +50,7 @@ def main(calls: str = "30") -> None:
 
         def around_checkpoint() -> None:
             hostroom.check([client], gpus := nvml.gpus())
-            needs.record(client, gpus)
+            needs.record(client, gpus, needs.Circumstances({}, ()))
 
         def before_restore() -> None:
             with gpuroom.admitted([client], {}):

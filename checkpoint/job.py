@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 
-from ckptscope.checkpoint.driver import devicemap, service
-from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.coordination.guardian import Guardian
+from ckptscope.checkpoint.driver import devicemap
+from ckptscope.checkpoint.driver.client import Client, Identity
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import InUse, NoProcess
-from ckptscope.checkpoint.host.log import WARNING, log
-from ckptscope.checkpoint.transition import arguments, operations
+from ckptscope.checkpoint.errors import NoProcess
+from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.transition import arguments
 from ckptscope.checkpoint.transition.observer import Observer, ProgressCallback
+from ckptscope.checkpoint.transition.requests import Resume, Suspend
 from ckptscope.checkpoint.transition.result import Result
+from ckptscope.checkpoint.transition.roster import Roster
+from ckptscope.checkpoint.transition.rounds import Rounds
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import UsageError
 from ckptscope.text import folder_name
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 DEFAULT_TIMEOUT_MS = 10_000
-_MOST_ROUNDS = 3  # of suspending processes that began to use CUDA during the round before
+_YEAR_S = 365 * 86400.0
 
 
 class Job:
@@ -53,17 +57,19 @@ class Job:
     ) -> None:
         if isinstance(pids, str | bytes) or not isinstance(pids, Iterable):
             raise UsageError(f"Give a job's pids as a list, such as [4121], and not as {pids!r}.")
-        self._roots = [self._client_for(pid, backend) for pid in pids]
-        if not self._roots:
+        if not (roots := [self._client_for(pid, backend) for pid in pids]):
             raise UsageError("A job needs at least one process.")
-        self._clients: list[Client] = []
-        self._tree, self._sequential, self._backend = tree, sequential, backend
+        self._roster, self._sequential = Roster(roots, tree, backend), sequential
         self._observer = Observer(progress)
-        self.pids: list[int] = []
         if self._looks_at_once:
-            self._find_members()
+            self._roster.look()
         self.result: Result | None = None
         self.report: list[dict[str, int | str | None]] = []
+
+    @property
+    def pids(self) -> list[int]:
+        """Its members, as they were last seen."""
+        return self._roster.pids
 
     def __repr__(self) -> str:
         return f"Job({self.pids})"
@@ -72,9 +78,7 @@ class Job:
         """Return the state of each process by its pid, within a second even during a step."""
         from ckptscope.checkpoint import listing
 
-        self._find_members()
-        found = listing.states_or_errors(self._clients or self._roots)
-        return {pid: listing.state_of(each) for pid, each in found.items()}
+        return listing.states(self._roster.look())
 
     def state(self) -> State:
         """Return the state that all the processes are in, or `State.MIXED` if they differ.
@@ -82,7 +86,7 @@ class Job:
         If any is failed, the job is `State.FAILED`. A tree's members that have exited do not count.
         """
         found = set(self.states().values())
-        if self._tree:
+        if self._roster.is_tree:
             found = found - {State.EXITED} or found
         if State.FAILED in found:
             return State.FAILED
@@ -97,7 +101,7 @@ class Job:
         with self._transition("lock", timeout_ms, cancel=cancel) as run:
             run.lock(run.among(State.RUNNING))
             run.check_cancelled()
-            self._refuse_newcomers(run)
+            self._roster.refuse_newcomers(run.members)
         return run.result
 
     def unlock(self, timeout_ms: int = DEFAULT_TIMEOUT_MS) -> Result:
@@ -121,7 +125,7 @@ class Job:
         """
         with self._transition("lock", timeout_ms, cancel=cancel) as run:
             run.lock(ours := run.among(State.RUNNING))
-            self._refuse_newcomers(run)
+            self._roster.refuse_newcomers(run.members)
             run.delegate()
             with run.signals_let_through():
                 yield
@@ -149,24 +153,9 @@ class Job:
         """
         amount = arguments.to_free(free, keep_context)
         folder = None if store is None else os.path.abspath(folder_name(store))
-
-        def take_off(run: Transition, amount: int | None) -> None:
-            if self._tree:
-                run.log.add_facts(fellows=[client.identity for client in self._clients])
-            operations.suspend(run, force, keep_context, folder, amount)
-            run.check_cancelled()
-
-        with self._transition("suspend", timeout_ms, cancel=cancel) as run, ExitStack() as later:
-            take_off(run, amount)
-            for _ in range(_MOST_ROUNDS):
-                if not (newcomers := self._newcomers(run)):
-                    break
-                late = self._new_transition(newcomers, "suspend", timeout_ms, cancel=cancel)
-                run.members += late.members
-                take_off(later.enter_context(late), amount and 0)
-            else:
-                self._refuse_newcomers(run)
-        return run.result
+        with self._operation("suspend", timeout_ms, cancel=cancel) as rounds:
+            rounds.carry_out(Suspend(bool(force), bool(keep_context), folder, amount))
+        return rounds.first.result
 
     def resume(
         self,
@@ -186,15 +175,11 @@ class Job:
         `device_map` names other GPUs, as `"OLD=NEW,…"` or as a dict of UUIDs. If some processes
         have died or are ruined, the others run, and then `NoProcess` or `Ruined` is raised.
         """
-        pairs = devicemap.parse(device_map)
+        request = Resume(devicemap.parse(device_map), bool(force), wait, overlap)
         how = {"wait_s": wait, "cancel": cancel, "outlives_members": True}
-        if self._tree:
-            self._find_strays()
-        with self._transition("resume", timeout_ms, **how) as run:
-            if self._tree:
-                operations.report_lost_fellows(run)
-            operations.resume(run, pairs, force, wait, overlap)
-        return run.result
+        with self._operation("resume", timeout_ms, **how) as rounds:
+            rounds.carry_out(request)
+        return rounds.first.result
 
     def drop_cache(self) -> None:
         """Have the program empty its cache, which a suspend then neither moves nor keeps.
@@ -203,8 +188,7 @@ class Job:
         """
         from ckptscope.checkpoint.shim import cache
 
-        self._find_members()
-        cache.drop([client for client in self._clients or self._roots if not client.has_exited()])
+        cache.drop([client for client in self._roster.look() if not client.has_exited()])
 
     def copy_ahead(self, free: int | str) -> None:
         """Copy to host memory, while the job runs, what a park with that `free` would take."""
@@ -216,89 +200,32 @@ class Job:
 
     @contextmanager
     def suspended(self, timeout_ms: int = DEFAULT_TIMEOUT_MS, *, wait: float = 0) -> Iterator[None]:
-        """Keep the job off the GPU during the block. It runs afterwards, however that ends."""
-        arguments.wait(wait)
-        self.suspend(timeout_ms)
-        try:
-            yield
-        finally:
-            self.resume(timeout_ms=timeout_ms, wait=wait)
+        """Keep the job off the GPU during the block. It runs afterwards, even if we are killed."""
+        clients = [*self._roster.roots, *self._roster.look()]
+        how = (
+            bool(self._roster.is_tree),
+            bool(self._sequential),
+            float(min(arguments.wait(wait), _YEAR_S)),
+        )
+        with Guardian(_resume_for_the_dead, [client.identity for client in clients], *how):
+            self.suspend(timeout_ms)
+            try:
+                yield
+            finally:
+                self.resume(timeout_ms=timeout_ms, wait=wait)
 
     def _client_for(self, pid: int, backend: str | None) -> Client:
         return Client(pid, backend)
 
-    def _find_members(self) -> None:
-        """A member stays one when it leaves the tree, as it does when its parent dies."""
-        known = {client.identity[:2]: client for client in self._clients}
-        for root in self._roots:
-            below = []
-            if self._tree and not root.has_exited():
-                for pid in {*service.cuda_descendants(root.pid)} - {os.getpid()}:
-                    with suppress(NoProcess):
-                        below.append(Client(pid, self._backend))
-            if not self._tree or service.find_service_thread(root.pid):
-                below.append(root)
-            for client in sorted(
-                below, key=lambda each: (each is not root, each.started, each.pid)
-            ):
-                known.setdefault(client.identity[:2], client)
-        self._clients = [*known.values()]
-        self.pids = [client.pid for client in self._clients or self._roots]
-
-    def _find_strays(self) -> None:
-        """Add the processes that were suspended with the tree, and have left it since."""
-        from ckptscope.checkpoint.admission import needs
-
-        self._find_members()
-        known = {client.identity[:2]: client for client in self._clients}
-        for client in self._clients:
-            for fellow in needs.fellows(client):
-                if not fellow.has_exited():
-                    known.setdefault(fellow.identity[:2], fellow)
-        self._clients = [*known.values()]
-
-    def _newcomers(self, run: Transition) -> list[Client]:
-        """Return the processes of the tree that have begun to use CUDA during the transition."""
-        if not self._tree:
-            return []
-        self._find_members()
-        taken = {member.client.identity[:2] for member in run.members}
-        return [c for c in self._clients if c.identity[:2] not in taken and not c.has_exited()]
-
-    def _refuse_newcomers(self, run: Transition) -> None:
-        for client in self._newcomers(run):
-            raise InUse(
-                f"Process {client.pid} of the tree began to use CUDA meanwhile. "
-                "Try again once the program has finished starting.",
-            )
-
-    def _forget_the_dead(self) -> None:
-        living = []  # a new list, since another thread may be using the old one
-        for client in self._clients:
-            if client.has_exited() or not service.find_service_thread(client.pid):
-                log(WARNING, "Process %d has exited or left CUDA, and so its job", client.pid)
-            else:
-                living.append(client)
-        self._clients, self.pids = living, [client.pid for client in living] or self.pids
-
-    def _new_transition(
-        self, clients: list[Client], verb: str, timeout_ms: int, **how: Any
-    ) -> Transition:
-        how |= {"sequential": self._sequential, "observer": self._observer}
-        return Transition(clients, verb, timeout_ms=timeout_ms or 0, **how)
-
     @contextmanager
-    def _transition(self, verb: str, timeout_ms: int, **how: Any) -> Iterator[Transition]:
-        self._find_members()
-        if self._tree and not how.get("outlives_members"):
-            self._forget_the_dead()
-        # Roots that are no members then say why.
-        run = self._new_transition(self._clients or self._roots, verb, timeout_ms, **how)
+    def _operation(self, verb: str, timeout_ms: int, **how: Any) -> Iterator[Rounds]:
+        how |= {"sequential": self._sequential, "observer": self._observer}
+        rounds = Rounds(self._roster, verb, timeout_ms=timeout_ms or 0, **how)
         try:
-            with run:
-                yield run
+            with rounds:
+                yield rounds
         finally:
-            self.result = run.result
+            self.result = rounds.first.result
             self.report = [
                 {
                     "pid": m.pid,
@@ -306,10 +233,22 @@ class Job:
                     "error": m.error,
                     **({"code": m.code} if m.code else {}),
                 }
-                for m in run.result.members
+                for m in self.result.members
             ]
-            if self._tree:
-                self._forget_the_dead()
+
+    @contextmanager
+    def _transition(self, verb: str, timeout_ms: int, **how: Any) -> Iterator[Transition]:
+        with self._operation(verb, timeout_ms, **how) as rounds:
+            yield rounds.first
+
+
+def _resume_for_the_dead(
+    identities: list[Identity], tree: bool, sequential: bool, wait: float
+) -> None:
+    """A guardian runs this for a client that died inside `Job.suspended`."""
+    living = [pid for pid, started, _ in identities if procfs.is_alive(pid, started)]
+    job = Job(living, tree=tree, sequential=sequential, backend=identities[0][2])
+    job.resume(timeout_ms=0, wait=wait)
 
 
 class NamedJob(Job):

@@ -56,6 +56,10 @@ def state_of(found: State | Error) -> State:
     return State.EXITED if isinstance(found, NoProcess) else State.UNKNOWN
 
 
+def states(clients: Sequence[Client]) -> dict[int, State]:
+    return {pid: state_of(found) for pid, found in states_or_errors(clients).items()}
+
+
 def _describe(client: Client, gpus: Sequence[nvml.Gpu]) -> ProcessInfo:
     pid, error, shim = client.pid, None, None
     held, needed, is_known = needs.held(pid, gpus), {}, False

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.transition import operations
+from ckptscope.checkpoint.transition.requests import OneStep, Resume, Suspend
 from ckptscope.checkpoint.transition.runner import Transition
 
 TYPE_CHECKING = False
@@ -53,7 +54,7 @@ class Process:
         somebody unlocks it.
         """
         with self._one_step("lock", timeout_ms=timeout_ms, cancel=cancel) as run:
-            run.log.wants_guardian = False  # our death would leave it nothing to do
+            run.journal.wants_guardian = False  # our death would leave it nothing to do
             run.lock(run.members)
         return run.result
 
@@ -94,8 +95,8 @@ class Process:
         with self._one_step("unlock") as run:
             if not run.among(State.LOCKED, State.PARKED):
                 run.unlock(run.members)  # the driver says why not
-            run.log.wants_guardian = bool(run.among(State.PARKED))
-            run.log.add_facts(finish=("resume", {}))
+            run.journal.wants_guardian = bool(run.among(State.PARKED))
+            run.commit_to(Resume({}))
             run.restore(run.among(State.PARKED))
             run.let_run(run.among(State.LOCKED))
         return run.result
@@ -107,10 +108,10 @@ class Process:
         """
         with self._transition("toggle", wait_s=wait, cancel=cancel) as run:
             if run.among(State.CHECKPOINTED, State.PARKED):
-                operations.resume(run, {}, force, wait)
+                operations.carry_out(run, Resume({}, bool(force), wait))
             else:
-                run.lock(run.members)
-                operations.suspend(run, force)
+                run.lock(run.members)  # if it is not running, the driver says why not
+                operations.carry_out(run, Suspend(bool(force)))
         return run.members[0].state
 
     def boost(
@@ -175,5 +176,5 @@ class Process:
     def _one_step(self, verb: str, **how: Any) -> Iterator[Transition]:
         """A step that was asked for by itself stays taken if we die."""
         with self._transition(verb, **how) as run:
-            run.log.add_facts(finish=("keep",))
+            run.commit_to(OneStep(verb))
             yield run

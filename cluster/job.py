@@ -1,68 +1,66 @@
 """Suspend and resume processes on several Ray nodes as one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
+from ckptscope.checkpoint import listing
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import Unreachable
-from ckptscope.checkpoint.job import DEFAULT_TIMEOUT_MS, Job
-from ckptscope.checkpoint.transition import operations
+from ckptscope.checkpoint.job import DEFAULT_TIMEOUT_MS
+from ckptscope.checkpoint.transition.requests import Resume, Suspend
 from ckptscope.checkpoint.transition.result import Result
-from ckptscope.checkpoint.transition.runner import Transition
+from ckptscope.checkpoint.transition.roster import Roster
+from ckptscope.checkpoint.transition.rounds import Rounds, conduct
 from ckptscope.cluster.nodes import living, start_actor
 from ckptscope.errors import Error, UsageError
+from ckptscope.text import folder_name
 
 
-class _Share:
-    """The actor for one node's part of a job. It keeps a transition open from stage to stage.
+class _NodePart:
+    """The actor for one node's part of a job. It keeps an operation open from stage to stage.
 
-    If it dies meanwhile, as it does with its owner, that transition's guardian cleans up.
+    If it dies meanwhile, as it does with its owner, that operation's guardian cleans up.
     """
 
     def __init__(self, pids: list[int], tree: bool) -> None:
         self._pids, self._tree = pids, tree
         self._open = ExitStack()
 
-    def take(self, stage: str, *arguments: Any) -> Any:
-        """Run a stage. A failure undoes this node's steps, and is returned as it is."""
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call one of the methods below. A failure undoes this node's steps, and is returned."""
         try:
             with self._open:
-                value = getattr(self, f"_{stage}")(*arguments)
+                value = method(self, *arguments)
                 kept = self._open.pop_all()
         except Error as error:
             return error
         self._open = kept
         return value
 
-    def _states(self) -> dict[int, State]:
-        return Job(self._pids, tree=self._tree).states()
+    @cached_property
+    def _roster(self) -> Roster:
+        return Roster([Client(pid) for pid in self._pids], self._tree)
 
-    def _hold(self, verb: str, timeout_ms: int, wait: float) -> None:
-        clients = [Client(pid) for pid in Job(self._pids, tree=self._tree).pids]
-        transition = Transition(clients, verb, timeout_ms=timeout_ms, wait_s=wait)
-        self._run = self._open.enter_context(transition)
+    def states(self) -> dict[int, State]:
+        return listing.states(self._roster.look())
 
-    def _lock(self) -> None:
-        self._run.lock(self._run.among(State.RUNNING))
+    def begin(self, verb: str, how: dict[str, Any]) -> None:
+        self._rounds = self._open.enter_context(Rounds(self._roster, verb, **how))
 
-    def _checkpoint(self, keep_context: bool, store: str | None) -> None:
-        operations.suspend(self._run, keep_context=keep_context, store=store)
+    def go_on(self, method: Callable[..., object], *arguments: object) -> object:
+        return method(self._rounds, *arguments)
 
-    def _restore(self, wait: float) -> None:
-        self._run.restore(self._run.among(State.PARKED, State.CHECKPOINTED), {}, False, wait)
-
-    def _finish(self, unlock: bool) -> Result:
-        if unlock:
-            self._run.let_run(self._run.among(State.LOCKED))
+    def finish(self) -> Result:
         self._open.close()
-        return self._run.result
+        return self._rounds.first.result
 
-    def _undo(self) -> None:
+    def undo(self) -> None:
         raise Error("Another node failed.")
 
 
@@ -80,11 +78,13 @@ class ClusterJob:
             raise UsageError("Join the Ray cluster first, with ray.init().")
         if unknown := pids.keys() - living().keys():
             raise Unreachable(f"There is no node {unknown.pop()}. Use a NodeID of ray.nodes().")
-        self._shares = {node: start_actor(_Share, node, [*own], tree) for node, own in pids.items()}
+        self._parts = {
+            node: start_actor(_NodePart, node, [*own], tree) for node, own in pids.items()
+        }
 
     def states(self) -> dict[str, dict[int, State]]:
         """Return the state of each process, by its node and pid."""
-        return self._everywhere("states")
+        return self._everywhere(_NodePart.states)
 
     def suspend(
         self,
@@ -94,32 +94,37 @@ class ClusterJob:
         store: str | None = None,
     ) -> dict[str, Result]:
         """Lock everywhere, and only then checkpoint. If any node fails, all are put back."""
-        hold, checkpoint = ("hold", "suspend", timeout_ms, 0), ("checkpoint", keep_context, store)
-        return self._in_stages(hold, ("lock",), checkpoint, ("finish", False))
+        folder = None if store is None else folder_name(store)
+        return self._carry_out(Suspend(False, bool(keep_context), folder), "suspend", timeout_ms)
 
     def resume(self, *, timeout_ms: int = DEFAULT_TIMEOUT_MS, wait: float = 0) -> dict[str, Result]:
         """Restore everywhere, and only then unlock. If any node fails, all stay suspended."""
-        hold = ("hold", "resume", timeout_ms, wait)
-        return self._in_stages(hold, ("restore", wait), ("finish", True))
+        request = Resume({}, wait_s=wait)
+        # A node whose actor dies must not run on alone.
+        return self._carry_out(request, "resume", timeout_ms, wait_s=wait, is_temporary=True)
 
-    def _in_stages(self, *stages: tuple[Any, ...]) -> dict[str, Result]:
+    def _carry_out(
+        self, request: Suspend | Resume, verb: str, timeout_ms: int, **how: object
+    ) -> dict[str, Result]:
         try:
-            return [self._everywhere(*stage) for stage in stages][-1]
+            self._everywhere(_NodePart.begin, verb, {"timeout_ms": timeout_ms, **how})
+            conduct(request, lambda *call: [*self._everywhere(_NodePart.go_on, *call).values()])
+            return self._everywhere(_NodePart.finish)
         except BaseException:
-            self._gather("undo")
+            self._gather(_NodePart.undo)
             raise
 
-    def _everywhere(self, *stage: Any) -> dict[str, Any]:
-        answers = self._gather(*stage)
+    def _everywhere(self, *call: Any) -> dict[str, Any]:
+        answers = self._gather(*call)
         for node, answer in answers.items():
             if isinstance(answer, Error):
                 answer.args = (f"On node {node[:8]}: {answer}",)
                 raise answer
         return answers
 
-    def _gather(self, *stage: Any) -> dict[str, Any]:
-        """Run a stage on every node at once, and wait for all, whatever becomes of each."""
-        answers = {node: share.take.remote(*stage) for node, share in self._shares.items()}
+    def _gather(self, *call: Any) -> dict[str, Any]:
+        """Make a call on every node at once, and wait for all, whatever becomes of each."""
+        answers = {node: part.call.remote(*call) for node, part in self._parts.items()}
         for node, pending in answers.items():
             try:
                 answers[node] = ray.get(pending)

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.checkpoint.admission import hostroom, needs
-from ckptscope.checkpoint.driver import service
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import NoRoom, Refused
 from ckptscope.checkpoint.host import killing, nvml, procfs
 from ckptscope.checkpoint.shim import channel, store
 from ckptscope.checkpoint.shim.status import DISK_FULL
+from ckptscope.checkpoint.transition import operations
 from ckptscope.checkpoint.transition.member import Member as Held
+from ckptscope.checkpoint.transition.requests import Suspend
+from ckptscope.checkpoint.transition.roster import Roster
 from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.errors import Error
 from ckptscope.snapshots import carried, dumping, inputs, machine, own_files, restoring, tree
@@ -92,11 +93,7 @@ def _put_on_disk(
     """Take the processes off the GPU. Return the names of their pins, by pid."""
     pids = [member.pid for member in transition.members]
     with watching("Storing GPU memory", lambda: tree.bytes_moved(pids, "wchar"), progress):
-        transition.lock(transition.among(State.RUNNING))
-        transition.check_cancelled()
-        transition.checkpoint(transition.among(State.LOCKED, State.PARKED))
-        transition.store(stored)
-    transition.check_cancelled()
+        operations.carry_out(transition, Suspend())
     found = {each.pid: store.status(each.pid) for each in stored}
     return {pid: each.image for pid, each in found.items() if each and each.image}
 
@@ -145,11 +142,13 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
     criu = program.find()
     tree.check([root, *procfs.descendants(root)])
     taken_in = wishes.watch.finish(progress) if wishes.watch else None
-    pids = service.members([root], tree=True)
-    clients = [Client(pid) for pid in pids]
+    roster = Roster([Client(root)], tree=True)
+    clients, pids = roster.look(), roster.pids
     with ExitStack() as stack:
         stack.enter_context(nvml.kept_open())
-        transition = stack.enter_context(Transition(clients, "save", timeout_ms=wishes.timeout_ms))
+        transition = stack.enter_context(
+            Transition(clients, "save", timeout_ms=wishes.timeout_ms, is_temporary=True)
+        )
         stored = [member for member in transition.members if _can_store(member.pid)]
         transition.choose_store(stored, str(folder.path))
         folder.path.mkdir(0o700, exist_ok=True)
@@ -161,8 +160,7 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
         here, command = machine.describe(_gpu_bytes(clients)), procfs.command_line(root)
         with watching("Saving the processes", lambda: _folder_bytes(draft), progress):
             dump = dumping.dump(criu, root, draft, wishes.stop, **transition.delegate())
-        if {*service.members([root], tree=True)} != {*pids}:
-            raise Refused(f"A process below {root} began to use CUDA meanwhile. Try again.")
+        roster.refuse_newcomers(transition.members)
         needed = _needed_files(draft, dump.held)
         carried.carry(root, needed, draft)
         if taken_in:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ckptscope.checkpoint.admission import visibility
 from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver import service
-from ckptscope.checkpoint.driver.client import Client
+from ckptscope.checkpoint.driver.client import Client, Identity
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 from ckptscope.checkpoint.shim import channel
@@ -17,13 +17,19 @@ from ckptscope.text import MIB
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from ckptscope.checkpoint.shim.status import ShimStatus
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 _LEAST_IMAGE = 64 * MIB  # a context alone takes more
 _DRIFT = 16 * MIB  # its threads still run, and their small mappings merge with the image
+_MAP_KEY, _TREE_KEY = "detour", "fellows"  # as version 2 of the ledger spells them
+
+
+class Circumstances(NamedTuple):
+    """What the record of a suspended process says besides its size."""
+
+    applied_map: Mapping[bytes, bytes]  # the device map of a resume that then failed
+    tree: Sequence[Identity]  # the processes that were suspended with it
 
 
 class Need(NamedTuple):
@@ -67,12 +73,8 @@ def _knows_our_pids(gpus: Sequence[nvml.Gpu]) -> bool:
     return bool(listed) and all(map(service.find_service_thread, listed))
 
 
-def record(client: Client, before: Sequence[nvml.Gpu], **circumstances: Any) -> None:
-    """Call this after a checkpoint, with the GPUs as they were while the process was locked.
-
-    Two circumstances can be recorded too. `detour` is a device map that was applied to it in a
-    resume that then failed. `fellows` are the identities of the processes of its tree.
-    """
+def record(client: Client, before: Sequence[nvml.Gpu], circumstances: Circumstances) -> None:
+    """Call this after a checkpoint, with the GPUs as they were while the process was locked."""
     used = held(client.pid, before)
     left = [*used]
     is_empty = not used and _knows_our_pids(before)  # it has no context
@@ -85,16 +87,14 @@ def record(client: Client, before: Sequence[nvml.Gpu], **circumstances: Any) -> 
     spare = {gpu.uuid: gpu.free_bytes or 0 for gpu in before if gpu.uuid in left}
     outline = _outline(client.pid, used) if used or is_empty else []
     found = {"held": used, "spare": spare, "outline": outline, "empty": is_empty}
-    detour = {old.hex(): new.hex() for old, new in circumstances.get("detour", {}).items()}
-    ledger.remember(
-        client, {**found, "detour": detour, "fellows": circumstances.get("fellows", [])}
-    )
+    applied = {old.hex(): new.hex() for old, new in circumstances.applied_map.items()}
+    ledger.remember(client, {**found, _MAP_KEY: applied, _TREE_KEY: circumstances.tree})
 
 
-def fellows(client: Client) -> list[Client]:
+def tree_of(client: Client) -> list[Client]:
     """Return the processes of the tree that this one was suspended with."""
     with suppress(KeyError, TypeError, UsageError):
-        return [Client.identified(*each) for each in (ledger.recall(client) or {})["fellows"]]
+        return [Client.identified(*each) for each in (ledger.recall(client) or {})[_TREE_KEY]]
     return []
 
 
@@ -103,13 +103,13 @@ def map_for(client: Client, pairs: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
 
     They differ for a process that a failed resume has moved already.
     """
-    detour = {}
+    applied = {}
     with suppress(KeyError, TypeError, ValueError, AttributeError):
-        recorded = (ledger.recall(client) or {})["detour"]
-        detour = {bytes.fromhex(old): bytes.fromhex(new) for old, new in recorded.items()}
-    if not detour:
+        recorded = (ledger.recall(client) or {})[_MAP_KEY]
+        applied = {bytes.fromhex(old): bytes.fromhex(new) for old, new in recorded.items()}
+    if not applied:
         return dict(pairs)
-    own = {now: pairs.get(first, pairs.get(now, first)) for first, now in detour.items()}
+    own = {now: pairs.get(first, pairs.get(now, first)) for first, now in applied.items()}
     return own if any(old != new for old, new in own.items()) else {}
 
 

@@ -15,6 +15,8 @@ from ckptscope.checkpoint.host import marks, procfs
 GRACE_S = 1.0  # how long the driver may outlast a lock's timeout before we stop waiting
 _STARVED_S = 5.0
 
+Identity = tuple[int, int | None, str | None]  # a pid, its start time, and the backend
+
 
 class Client:
     def __init__(self, pid: int, backend: str | None = None) -> None:
@@ -32,7 +34,7 @@ class Client:
         return client
 
     @property
-    def identity(self) -> tuple[int, int | None, str | None]:
+    def identity(self) -> Identity:
         """What tells this process from a later one with its pid, and how we reach it."""
         return self.pid, self.started, self._backend
 

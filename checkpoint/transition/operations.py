@@ -1,80 +1,81 @@
-"""The operations that are made of several steps. Each can be run again from any state."""
+"""The stages of a suspend and of a resume. Each operation can be run again from any state.
+
+A job, a save, a guardian and a job on several machines all take these. The last one takes each
+stage on every machine before it begins the next.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import NoProcess
-from ckptscope.checkpoint.shim import parts
 from ckptscope.checkpoint.transition import steps
 from ckptscope.checkpoint.transition.member import Member
+from ckptscope.checkpoint.transition.requests import Resume, Suspend
 from ckptscope.checkpoint.transition.stepper import AWAY, Stepper
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
-def suspend(
-    run: Stepper,
-    force: bool = False,
-    keep_context: bool = False,
-    store: str | None = None,
-    free: int | None = None,
-) -> None:
-    """Lock every process, and then take every one off the GPU, or `free` bytes among them."""
-    movable: dict[int, int] = {}
+    Stage = Callable[[Stepper, Any], None]
+
+
+def lock_all(run: Stepper, request: Suspend) -> None:
+    """Check that every process can go where it is asked to, and lock them."""
 
     def measure(member: Member) -> None:
-        movable[member.pid] = steps.check_can_park(member.client, in_part=free is not None)
+        member.movable_bytes = steps.check_can_park(member.client, request.free is not None)
 
-    if keep_context:
+    if request.keep_context:
         run.run("query", run.among(State.RUNNING, State.LOCKED, State.PARKED), measure)
     elif len(running := run.among(State.RUNNING)) > 1:
         from ckptscope.checkpoint.admission import imports
 
         # Ranks that wait for each other may never lock, and this is the better reason to give.
         imports.check(member.pid for member in running)
-    if store:
-        run.choose_store(run.members, store)
+    if request.store:
+        run.choose_store(run.members, request.store)
     run.lock(run.among(State.RUNNING))
     run.check_cancelled()
-    # From here on a guardian finishes it: the memory that is given up may be taken at once.
-    run.log.add_facts(finish=("suspend", bool(force), bool(keep_context), store, free))
-    if keep_context:
-        shares = None if free is None else parts.shares(movable, free)
-        run.park(run.among(State.LOCKED, State.PARKED), shares)
+
+
+def take_off(run: Stepper, request: Suspend) -> None:
+    """Take every process off the GPU, and the images of those with a store there."""
+    run.commit_to(request)  # the memory that is given up may be taken at once
+    locked = run.among(State.LOCKED, State.PARKED)
+    if not request.keep_context:
+        run.checkpoint(locked, request.force)
+    elif request.free is None:
+        run.park(locked)
     else:
-        run.checkpoint(run.among(State.LOCKED, State.PARKED), force)
-    if store:
+        from ckptscope.checkpoint.shim import parts
+
+        run.park(locked, parts.shares({m.pid: m.movable_bytes for m in locked}, request.free))
+    if stored := [member for member in run.among(*AWAY) if member.has_store]:
         run.check_cancelled()
-        run.store(run.among(*AWAY))
-
-
-def resume(
-    run: Stepper,
-    pairs: Mapping[bytes, bytes],
-    force: bool = False,
-    wait_s: float = 0,
-    overlap: bool = False,
-) -> None:
-    """Restore every process, and then let every one run.
-
-    Once the restore has begun it is not cancelled: finishing is the quickest way to a sound state.
-    """
+        run.store(stored)
     run.check_cancelled()
-    run.log.add_facts(finish=("resume", dict(pairs), bool(force)))
-    if overlap and not pairs and not force:
-        run.refill_as_room_comes(run.among(*AWAY), wait_s)
+
+
+def restore_all(run: Stepper, request: Resume) -> None:
+    """Once this has begun it is not cancelled: finishing is the quickest way to a sound state."""
+    run.check_cancelled()
+    run.commit_to(Resume(request.pairs, request.force))  # a guardian does not wait for room
+    if request.overlap and not request.pairs and not request.force:
+        run.refill_as_room_comes(run.among(*AWAY), request.wait_s)
     else:
-        run.restore(run.among(*AWAY), pairs, force, wait_s)
+        run.restore(run.among(*AWAY), request.pairs, request.force, request.wait_s)
+
+
+def unlock_all(run: Stepper, request: Resume) -> None:
     run.let_run(run.among(State.LOCKED))
 
 
-def report_lost_fellows(run: Stepper) -> None:
-    """Add the processes that were suspended with this tree and have died since, as losses."""
-    from ckptscope.checkpoint.admission import needs
+def stages(request: Suspend | Resume) -> Sequence[Stage]:
+    return (lock_all, take_off) if isinstance(request, Suspend) else (restore_all, unlock_all)
 
-    for suspended in run.among(*AWAY):
-        for client in needs.fellows(suspended.client):
-            if client.has_exited() and all(member.pid != client.pid for member in run.members):
-                run.members.append(member := Member(client))
-                member.state = State.EXITED
-                run.blame(member, NoProcess(f"Process {client.pid} exited while it was suspended."))
+
+def carry_out(run: Stepper, request: Suspend | Resume) -> None:
+    for stage in stages(request):
+        stage(run, request)

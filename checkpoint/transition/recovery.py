@@ -14,13 +14,15 @@ from typing import Any
 
 from ckptscope.checkpoint.admission import needs
 from ckptscope.checkpoint.coordination import hold, ledger
+from ckptscope.checkpoint.driver.client import Identity
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import NoProcess, NotCuda
 from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.transition import operations, parallel, steps
+from ckptscope.checkpoint.transition.journal import Journal
 from ckptscope.checkpoint.transition.member import Member
+from ckptscope.checkpoint.transition.requests import OneStep, Request
 from ckptscope.checkpoint.transition.stepper import Stepper
-from ckptscope.checkpoint.transition.undo_log import UndoLog
 from ckptscope.errors import Error
 
 _RETRY_S = 0.2
@@ -36,23 +38,23 @@ def _catch_up(run: Stepper, member: Member) -> None:
     except (NoProcess, NotCuda):
         state = State.EXITED
     if (step, state) == ("checkpoint", State.CHECKPOINTED):
-        gpus = [nvml.Gpu(*fields) for fields in run.log.facts["gpus"]]
-        needs.record(client, gpus, **run.circumstances(member))
+        gpus = [nvml.Gpu(*fields) for fields in run.journal.facts.gpus]
+        needs.record(client, gpus, run.circumstances(member))
     elif (step, state) == ("restore", State.LOCKED):
         ledger.forget(client)
     may_have_moved = step not in (None, "query")
-    run.log.end(member, state, may_have_moved or (member.is_ours and state == member.state))
+    run.journal.end(member, state, may_have_moved or (member.is_ours and state == member.state))
     member.announce(None)
 
 
-def _finish(run: Stepper, name: str, *arguments: Any) -> bool:
-    """Return whether the operation could be finished."""
+def _finish(run: Stepper, request: Request) -> bool:
+    """Return whether the request could be finished."""
     with suppress(Error, OSError):
         run.run("query", run.members, lambda member: _catch_up(run, member))
-        if name != "keep":
-            getattr(operations, name)(run, *arguments)
+        if not isinstance(request, OneStep):
+            operations.carry_out(run, request)
         return True
-    return name == "keep"
+    return isinstance(request, OneStep)
 
 
 def _undo(run: Stepper, members: Sequence[Member]) -> None:
@@ -80,18 +82,18 @@ def _undo(run: Stepper, members: Sequence[Member]) -> None:
                 member.hold.close()
 
 
-def recover(identities: list[tuple[int, int, str]], *entries: tuple[int, dict[str, Any]]) -> None:
-    """The arguments are what `UndoLog` gave its guardian."""
-    run = Stepper(log := UndoLog.replayed(identities, entries))
-    if not log.unfinished() and not log.facts.get("chose_store"):
+def recover(identities: list[Identity], *entries: tuple[Any, ...]) -> None:
+    """The arguments are what `Journal` gave its guardian."""
+    run = Stepper(journal := Journal.replayed(identities, entries))
+    if not journal.unfinished() and not journal.facts.chose_store:
         return
     holds = {each.pid: each for each in hold.in_force()}
     for member in run.members:
         member.hold = holds.get(member.pid)
-    if (finish := log.facts.get("finish")) and _finish(run, *finish):
+    if journal.to_finish and _finish(run, journal.to_finish):
         return
-    only = log.facts.get("only") or log.members
-    members = [member for member in log.unfinished() if member.pid in only]
+    only = journal.facts.handed_over or journal.members
+    members = [member for member in journal.unfinished() if member.pid in only]
     for member in run.members:
         if member.hold and member not in members:
             member.hold.close()

@@ -15,11 +15,12 @@ from ckptscope.checkpoint.errors import Busy, Cancelled, LockPending, NoProcess,
 from ckptscope.checkpoint.host import folders, procfs
 from ckptscope.checkpoint.host.log import INFO, WARNING, log
 from ckptscope.checkpoint.transition import arguments, steps
+from ckptscope.checkpoint.transition.journal import Facts, Journal
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.checkpoint.transition.observer import Observer
+from ckptscope.checkpoint.transition.requests import Request
 from ckptscope.checkpoint.transition.result import Result
 from ckptscope.checkpoint.transition.stepper import Stepper
-from ckptscope.checkpoint.transition.undo_log import DELEGATED, UndoLog
 from ckptscope.errors import Error
 from ckptscope.interrupts import Deferred
 
@@ -41,7 +42,7 @@ class Transition(Stepper):
     is none; with None, only other clients are given up on, after five minutes. `wait_s` is added
     to it. A transition that `is_job` refuses processes that take no commands, and its errors say
     where they left each. With `outlives_members`, it goes on when some are dead or ruined, and
-    raises that at its end.
+    raises that at its end. One that `is_temporary` is undone if we die, however far it got.
     """
 
     def __init__(
@@ -56,12 +57,11 @@ class Transition(Stepper):
         observer: Observer | None = None,
         is_job: bool = True,
         outlives_members: bool = False,
+        is_temporary: bool = False,
     ) -> None:
         members = [Member(client) for client in clients]
         sequential = bool(sequential) or (len(members) > 1 and _in_a_launched_job(members))
-        super().__init__(
-            UndoLog(members, sequential=sequential, outlives_members=outlives_members), observer
-        )
+        super().__init__(Journal(members, Facts(sequential, outlives_members)), observer)
         self.verb = verb
         self.result = Result(verb, 0.0, {}, ())
         self._timeout_ms = arguments.timeout(timeout_ms)
@@ -70,7 +70,7 @@ class Transition(Stepper):
         )
         arguments.check_event(cancel)
         folders.check_runtime_folder()
-        self._cancel, self._is_job = cancel, is_job
+        self._cancel, self._is_job, self._is_temporary = cancel, is_job, is_temporary
         self._signals = Deferred(self.observer.interrupted)
         self._holding = ExitStack()
         self._began = time.monotonic()
@@ -93,7 +93,7 @@ class Transition(Stepper):
         if self.is_in_fork():
             return self._signals.__exit__(BaseException)
         try:
-            with self._holding, closing(self.log):
+            with self._holding, closing(self.journal):
                 if error:
                     self._undo_or_hand_over()
             error = self._conclude(error)
@@ -116,6 +116,10 @@ class Transition(Stepper):
         if self.is_cancelled():
             raise self._cancellation()
 
+    def commit_to(self, request: Request) -> None:
+        if not self._is_temporary:
+            super().commit_to(request)
+
     def lock(self, members: Sequence[Member], timeout_ms: int | None = None) -> None:
         """Lock the processes at once, by the transition's deadline unless a timeout is given."""
         self.check_cancelled()
@@ -130,10 +134,10 @@ class Transition(Stepper):
         Return the arguments for `subprocess` with which a child inherits the holds, and is waited
         for by the guardian if we die.
         """
-        self.log.guard()
+        self.journal.start_guardian()
         for member in self.among(*_SETTLED):
-            self.log.begin(member, DELEGATED)
-        lifeline = self.log.guardian.lifeline if self.log.guardian else -1
+            self.journal.begin(member, "delegated")
+        lifeline = self.journal.guardian.lifeline if self.journal.guardian else -1
         return {
             "env": os.environ | self._holds.environment(),
             "pass_fds": [lifeline] if lifeline >= 0 else [],
@@ -177,7 +181,7 @@ class Transition(Stepper):
         while self._is_job and member.state.is_passing and not self._is_over():
             time.sleep(0.02)
             member.state = steps.observe(member.client, self._is_over)
-        self.log.surveyed(member)
+        self.journal.surveyed(member)
         if self._is_job and member.state == State.FAILED:
             from ckptscope.checkpoint.driver import results
 
@@ -191,12 +195,12 @@ class Transition(Stepper):
 
     def _undo_or_hand_over(self) -> None:
         """What we cannot undo now, the guardian undoes when it can. It stays held until then."""
-        left = self.log.unfinished()  # all of it, should the undo itself be interrupted
+        left = self.journal.unfinished()  # all of it, should the undo itself be interrupted
         try:
             self.undo()
-            left = [m for m in self.log.unfinished() if m.pending or m.state == State.LOCKED]
+            left = [m for m in self.journal.unfinished() if m.pending or m.state == State.LOCKED]
         finally:
-            if left and self.log.hand_over(left):
+            if left and self.journal.hand_over(left):
                 for member in left:
                     log(WARNING, "Process %d will be put back when it answers", member.pid)
                     if member.hold:
@@ -233,7 +237,9 @@ class Transition(Stepper):
         try:
             self._signals.__exit__(None)
         except KeyboardInterrupt:
-            if isinstance(error, Error) and (self.log.unfinished() or error.code != Cancelled.code):
+            if isinstance(error, Error) and (
+                self.journal.unfinished() or error.code != Cancelled.code
+            ):
                 raise KeyboardInterrupt(str(error)) from error
             raise
 

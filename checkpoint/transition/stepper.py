@@ -1,4 +1,4 @@
-"""Take a step on several processes, with the checks before it, and undo steps from the log."""
+"""Take a step on several processes, with the checks before it, and undo steps from the journal."""
 
 from __future__ import annotations
 
@@ -21,19 +21,17 @@ from ckptscope.checkpoint.errors import (
 )
 from ckptscope.checkpoint.host.log import DEBUG, log
 from ckptscope.checkpoint.transition import parallel, steps
+from ckptscope.checkpoint.transition.journal import Journal, Undo
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.checkpoint.transition.observer import Observer
-from ckptscope.checkpoint.transition.undo_log import DELEGATED, UndoLog
+from ckptscope.checkpoint.transition.requests import Request
 from ckptscope.errors import Error
 
-_STEPS = {  # what the process is during each step, and after it
-    "lock": (State.LOCKING, State.LOCKED),
-    "park": (State.CHECKPOINTING, State.PARKED),
-    "checkpoint": (State.CHECKPOINTING, State.CHECKPOINTED),
-    "store": (State.CHECKPOINTING, None),
-    "restore": (State.RESTORING, State.LOCKED),
-    "unlock": (None, State.RUNNING),
-}
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ckptscope.checkpoint.admission.needs import Circumstances
+    from ckptscope.checkpoint.transition.steps import StepName
+
 _COPYING = ("park", "checkpoint", "restore")
 _RETRY_S = 0.1
 _ANSWER_S = 1.0  # an undo leaves a process that takes longer to the guardian
@@ -46,9 +44,9 @@ class Stepper:
     Each step runs on all the given members, and then raises its first failure, if it had any.
     """
 
-    def __init__(self, log: UndoLog, observer: Observer | None = None) -> None:
-        self.log = log
-        self.members = [*log.members.values()]
+    def __init__(self, journal: Journal, observer: Observer | None = None) -> None:
+        self.journal = journal
+        self.members = [*journal.members.values()]
         self.observer = observer or Observer()
         self.failures: list[Exception] = []
         self.losses: list[Exception] = []  # deaths and ruin that did not stop the others
@@ -64,13 +62,17 @@ class Stepper:
     def check_cancelled(self) -> None:
         """Raise `Cancelled` if the transition has been told to stop."""
 
+    def commit_to(self, request: Request) -> None:
+        """If we die from here on, a guardian finishes the request rather than undo it."""
+        self.journal.write(request)
+
     def count(self, step: str, seconds: float) -> None:
         self.seconds[step] = self.seconds.get(step, 0) + seconds
 
     def blame(self, member: Member, error: Exception) -> bool:
         """Record a member's failure. Return whether the others go on without it."""
         member.error = member.error or error
-        is_loss = self.log.facts["outlives_members"] and isinstance(error, NoProcess | Ruined)
+        is_loss = self.journal.facts.outlives_members and isinstance(error, NoProcess | Ruined)
         (self.losses if is_loss else self.failures).append(error)
         return bool(is_loss)
 
@@ -94,11 +96,11 @@ class Stepper:
             if not force:
                 gpuroom.check_workspace(clients, gpus)
                 self._admit(room, hostroom.admitted(clients, gpus, self._gives_up_waiting))
-            self.log.add_facts(gpus=[tuple(gpu) for gpu in gpus])
+            self.journal.write(self.journal.facts._replace(gpus=tuple(map(tuple, gpus))))
             self._step(
                 "checkpoint",
                 members,
-                lambda m: steps.checkpoint(m.client, gpus, **self.circumstances(m)),
+                lambda m: steps.checkpoint(m.client, gpus, self.circumstances(m)),
             )
 
     def park(self, members: Sequence[Member], free: Mapping[int, int] | None = None) -> None:
@@ -106,7 +108,7 @@ class Stepper:
 
         def park_one(member: Member) -> None:
             amount = None if free is None else free[member.pid]
-            steps.park(member.client, amount, **self.circumstances(member))
+            steps.park(member.client, amount, self.circumstances(member))
 
         self._step("park", members, park_one)
 
@@ -125,8 +127,10 @@ class Stepper:
         from ckptscope.checkpoint.shim import store
 
         self.run("query", members, lambda member: steps.check_can_store(member.client))
-        self.log.guard()
-        self.log.add_facts(chose_store=True)
+        self.journal.start_guardian()
+        self.journal.write(self.journal.facts._replace(chose_store=True))
+        for member in members:
+            member.has_store = True
         self.run("query", members, lambda member: store.choose(member.pid, folder))
 
     def store(self, members: Sequence[Member]) -> None:
@@ -155,7 +159,7 @@ class Stepper:
                     self.check_cancelled()
                     raise
             except NoProcess:
-                if self.failures[known:] or not self.log.facts["outlives_members"]:
+                if self.failures[known:] or not self.journal.facts.outlives_members:
                     raise
                 self.refresh(members)  # one died before the step, and the rest go on
                 if all(member.state != State.EXITED for member in members):
@@ -172,9 +176,9 @@ class Stepper:
     def let_run(self, members: Sequence[Member]) -> None:
         """Unlock the processes, and insist: from here on, an undo too leads to running."""
         if members:
-            self.log.guard()
+            self.journal.start_guardian()
         for member in members:
-            self.log.rehome(member, State.RUNNING)
+            self.journal.rehome(member, State.RUNNING)
         self.unlock(members)
 
     def undo(self, members: Sequence[Member] | None = None) -> None:
@@ -182,13 +186,13 @@ class Stepper:
 
         A process that does not answer is left with a pending step, for the guardian.
         """
-        self.log.add_facts(finish=None)
+        self.journal.write(Undo())
         self._is_undoing = True
         try:
-            members = self.log.unfinished() if members is None else members
-            self._attempt(self.refresh, [m for m in members if m.pending in (None, DELEGATED)])
+            members = self.journal.unfinished() if members is None else members
+            self._attempt(self.refresh, [m for m in members if m.pending in (None, "delegated")])
             self._take_home([m for m in members if m.is_ours and not m.pending])
-            if self.log.facts.get("chose_store"):
+            if self.journal.facts.chose_store:
                 from ckptscope.checkpoint.shim import store
 
                 for member in self.members:
@@ -201,29 +205,35 @@ class Stepper:
         """Learn where the processes are. One that somebody else has moved is no longer ours."""
 
         def look(member: Member) -> None:
-            is_delegated, deadline = member.pending == DELEGATED, time.monotonic() + _ANSWER_S
+            is_delegated, deadline = member.pending == "delegated", time.monotonic() + _ANSWER_S
             try:
                 state = steps.observe(member.client, member.client.when_busy(deadline))
             except (NoProcess, NotCuda):
-                self.log.end(member, State.EXITED)
+                self.journal.end(member, State.EXITED)
                 raise
             except Exception:
-                self.log.begin(member, member.pending or "query")
+                self.journal.begin(member, member.pending or "query")
                 raise
-            self.log.end(member, state, is_delegated or (member.is_ours and state == member.state))
+            self.journal.end(
+                member, state, is_delegated or (member.is_ours and state == member.state)
+            )
 
         self.run("query", members, look)
 
-    def circumstances(self, member: Member) -> dict[str, object]:
+    def circumstances(self, member: Member) -> Circumstances:
         """Return what the record of a suspended process says besides its size."""
-        return {"detour": member.moved, "fellows": self.log.facts.get("fellows", [])}
+        from ckptscope.checkpoint.admission.needs import Circumstances
 
-    def run(self, name: str, members: Sequence[Member], work: Callable[[Member], None]) -> None:
+        return Circumstances(member.applied_map, self.journal.facts.tree)
+
+    def run(
+        self, name: StepName, members: Sequence[Member], work: Callable[[Member], None]
+    ) -> None:
         """Do `work` for each member, at once unless it copies memory in a sequential job."""
         if not members:
             return
         known = len(self.failures)
-        in_turn = self.log.facts["sequential"] and name in _COPYING
+        in_turn = self.journal.facts.sequential and name in _COPYING
         width = 1 if in_turn else parallel.widest(len(members))
         # Those who must wait their turn are spared a step that would only be undone.
         stops_early = width < len(members) and name not in ("query", "unlock")
@@ -256,7 +266,9 @@ class Stepper:
             raise failures[0]
 
     def _gives_up_waiting(self) -> bool:
-        return self.is_cancelled() and not self._is_undoing and "patience_s" not in self.log.facts
+        return (
+            self.is_cancelled() and not self._is_undoing and self.journal.facts.undo_wait_s is None
+        )
 
     def _admit(self, room: ExitStack, admission: AbstractContextManager[object]) -> None:
         began = time.monotonic()
@@ -288,17 +300,21 @@ class Stepper:
                 "restore",
                 members,
                 lambda m: steps.restore(m.client, m.state, pairs, force),
-                moved=pairs,
+                device_map=pairs,
             )
 
     def _step(
-        self, step: str, members: Sequence[Member], act: Callable[[Member], None], **logged: object
+        self,
+        step: StepName,
+        members: Sequence[Member],
+        act: Callable[[Member], None],
+        device_map: Mapping[bytes, bytes] | None = None,
     ) -> None:
-        during, after = _STEPS[step]
+        during, after = steps.STATES[step]
 
         def take(member: Member) -> None:
             began = time.monotonic()
-            self.log.begin(member, step, **logged)
+            self.journal.begin(member, step, device_map)
             member.announce(
                 State.RESTORING if member.state == State.PARKED and not during else during
             )
@@ -308,7 +324,7 @@ class Stepper:
                 self._record_failure(member, error)
                 raise
             else:
-                self.log.end(member, after or member.state, member.is_ours or bool(after))
+                self.journal.end(member, after or member.state, member.is_ours or bool(after))
             finally:
                 if not member.pending:
                     member.announce(None)
@@ -318,7 +334,7 @@ class Stepper:
 
         if not members:
             return
-        self.log.guard()
+        self.journal.start_guardian()
         began = time.monotonic()
         try:
             self.run(step, members, take)
@@ -330,19 +346,19 @@ class Stepper:
     def _record_failure(self, member: Member, error: Exception) -> None:
         """Log where a failed step left the process. If we cannot know, the step stays pending."""
         if isinstance(error, NoProcess):
-            self.log.end(member, State.EXITED)
+            self.journal.end(member, State.EXITED)
         elif isinstance(error, DriverError):
             state = State(error.state)
             is_foreign = isinstance(error, WrongState) and state != member.state
             by_us = not is_foreign and (member.is_ours or state != member.state)
-            self.log.end(member, state, by_us)
+            self.journal.end(member, state, by_us)
         elif isinstance(error, Overdue) and not error.sent:
-            self.log.end(member, member.state, member.is_ours)
+            self.journal.end(member, member.state, member.is_ours)
         elif not isinstance(error, Overdue | LockPending):
             with suppress(Error, OSError):
                 client: Client = member.client
                 state = steps.observe(client, client.when_busy(time.monotonic() + _ANSWER_S))
-                self.log.end(member, state, member.is_ours or state != member.state)
+                self.journal.end(member, state, member.is_ours or state != member.state)
 
     def _attempt(self, step: Callable[..., None], members: Sequence[Member], **how: object) -> None:
         try:
@@ -362,7 +378,7 @@ class Stepper:
         self._attempt(self.checkpoint, those(locked, [State.CHECKPOINTED]))
         self._attempt(self.park, those(locked, [State.PARKED]))
         # One by one: if some of the room has been taken, those that still fit come back.
-        deadline = time.monotonic() + self.log.facts.get("patience_s", 0)
+        deadline = time.monotonic() + (self.journal.facts.undo_wait_s or 0)
         for member in those(AWAY, on_gpu):
             self._attempt(self.restore, [member], wait_s=max(0, deadline - time.monotonic()))
         # What could not leave the GPU again runs, rather than stay locked.

@@ -15,7 +15,24 @@ from ckptscope.errors import Error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Literal
+
+    from ckptscope.checkpoint.admission.needs import Circumstances
     from ckptscope.checkpoint.host.nvml import Gpu
+
+    # While "delegated" is pending, whatever happens to the process counts as our doing.
+    StepName = Literal[
+        "query", "lock", "park", "checkpoint", "store", "restore", "unlock", "delegated"
+    ]
+
+STATES: dict[StepName, tuple[State | None, State | None]] = {  # during each step, and after it
+    "lock": (State.LOCKING, State.LOCKED),
+    "park": (State.CHECKPOINTING, State.PARKED),
+    "checkpoint": (State.CHECKPOINTING, State.CHECKPOINTED),
+    "store": (State.CHECKPOINTING, None),
+    "restore": (State.RESTORING, State.LOCKED),
+    "unlock": (None, State.RUNNING),
+}
 
 
 def observe(client: Client, give_up: GiveUp | None = None) -> State:
@@ -44,13 +61,13 @@ def lock(client: Client, timeout_ms: int, give_up: GiveUp) -> None:
         raise failures.interpret(client, Action.LOCK, error) from None  # it may be parked or ruined
 
 
-def checkpoint(client: Client, gpus: Sequence[Gpu], **circumstances: object) -> None:
-    """`gpus` is as they were once the process was locked. See `needs.record` for the rest."""
+def checkpoint(client: Client, gpus: Sequence[Gpu], circumstances: Circumstances) -> None:
+    """`gpus` is as they were once the process was locked."""
     from ckptscope.checkpoint.admission import needs
 
     _act(client, Action.CHECKPOINT)
     with suppress(OSError):  # without the record, the need is estimated
-        needs.record(client, gpus, **circumstances)
+        needs.record(client, gpus, circumstances)
 
 
 def _needs_the_pipe(client: Client, doing: str) -> Refused:
@@ -89,7 +106,7 @@ def check_can_park(client: Client, in_part: bool = False) -> int:
     )
 
 
-def park(client: Client, free: int | None = None, **circumstances: object) -> None:
+def park(client: Client, free: int | None, circumstances: Circumstances) -> None:
     """Have the shim move a locked process's memory off the GPU: all of it, or `free` bytes."""
     from ckptscope.checkpoint.admission import needs
 
@@ -100,7 +117,7 @@ def park(client: Client, free: int | None = None, **circumstances: object) -> No
     except channel.OrderFailed as failure:
         raise failure.kind.error(f"Cannot park {client.pid}: {failure.why}. {advice}") from None
     with suppress(OSError):
-        needs.record(client, [], **circumstances)
+        needs.record(client, [], circumstances)
 
 
 def restore(client: Client, state: State, pairs: Mapping[bytes, bytes], force: bool) -> None:

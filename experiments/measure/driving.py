@@ -39,7 +39,7 @@ def round_trip(
         for member in run.members:
             if member.state != State.RUNNING:
                 raise not_running(member.pid, doing, member.state)
-        run.log.add_facts(patience_s=MEMORY_PATIENCE_S)
+        run.journal.write(run.journal.facts._replace(undo_wait_s=MEMORY_PATIENCE_S))
         yield run
 
 
@@ -54,7 +54,7 @@ def restore_patiently(
     try:
         run.restore(run.among(State.PARKED, State.CHECKPOINTED), pairs, wait_s=MEMORY_PATIENCE_S)
     except NoRoom as refusal:
-        run.log.add_facts(patience_s=0)
+        run.journal.write(run.journal.facts._replace(undo_wait_s=0))
         if pairs:  # the undo tries the GPUs that it had
             raise
         raise NoRoom(

@@ -12,30 +12,10 @@ from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.shim.preload import library
 from support.operating import GPU0, GPU1, actions, pids, start_several, states
-from support.standin import CKPTSCOPE, TARGET, wait_for
+from support.standin import CKPTSCOPE, wait_for
+from support.trees import Launcher
 
 pytestmark = pytest.mark.usefixtures("no_real_gpu")
-
-
-class Launcher:
-    """A shell that starts a worker for each line that it reads."""
-
-    def __init__(self, world, workers):
-        script = 'while read line; do (sleep 999 | "$@"; true) & done'
-        self.popen = world.popen(["sh", "-c", script, "sh", *TARGET, 4])
-        self.pid, self.workers = self.popen.pid, []
-        for _ in range(workers):
-            self.add()
-
-    def add(self):
-        print(file=self.popen.stdin, flush=True)
-        self.workers.append(int(self.popen.stdout.readline()))
-
-    def kill(self):
-        client = Client(pid := self.workers.pop(0))
-        os.kill(pid, signal.SIGKILL)
-        wait_for(client.has_exited)
-        return pid
 
 
 def test_members_are_found_at_each_suspend_and_a_death_is_reported(world):

@@ -12,6 +12,7 @@ from ckptscope import Job, Process
 from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host.folders import runtime_folder
 from ckptscope.checkpoint.transition.stepper import Stepper
 from support.clients import Clients
 from support.operating import actions, pids, settled_states, start_several, states
@@ -102,7 +103,7 @@ def test_a_claim_lasts_as_long_as_its_restore(world, guardian_too):
     for guardian in procfs.descendants(client.pid) * guardian_too:
         os.kill(guardian, signal.SIGKILL)
     kill_group(client)
-    for claim in (entry for entry in os.scandir(ledger._folder()) if ".claim" in entry.name):
+    for claim in (entry for entry in os.scandir(runtime_folder()) if ".claim" in entry.name):
         os.utime(claim, (0, 0))  # as if it had lasted for years
     other = world.popen([*CKPTSCOPE, "resume", "--pid", second.pid, "--json"])
     asked = len(world.commands(second.pid))
@@ -167,3 +168,21 @@ def test_no_guardian_is_left_after_a_calm_operation(world):
     target, before = world.start(mib=1), set(procfs.descendants(os.getpid()))
     assert [Process(target.pid).toggle() for _ in range(2)] == ["checkpointed", "running"]
     assert set(procfs.descendants(os.getpid())) <= before
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("when", ["in the block", "on the way there"])
+def test_a_job_runs_again_if_its_client_dies_while_it_is_suspended(world, number, when):
+    targets = start_several(world, 2)
+    block = (
+        f"with ckptscope.Job({[t.pid for t in targets]}).suspended(): print(flush=True); input()"
+    )
+    if when != "in the block":
+        world.faults("hold-checkpoint", pid=targets[0].pid)
+    client = world.popen([sys.executable, "-c", f"import ckptscope\n{block}"])
+    assert client.stdout.readline() if when == "in the block" else world.holding()
+    client.send_signal(number)
+    world.faults(pid=targets[0].pid)
+    assert client.wait() == -number
+    wait_for(lambda: actions(world, targets[0])[-1] == "unlock")
+    assert settled_states(*targets) == ["running"] * 2 and all(t.intact() for t in targets)

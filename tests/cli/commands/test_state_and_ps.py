@@ -10,6 +10,7 @@ from ckptscope import Job, Process, Ruined
 from ckptscope.checkpoint.coordination import ledger
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host.folders import runtime_folder
 from ckptscope.experiments.measure.demo import RECORDING
 from support import guard, races
 from support.operating import GPU0, UTILITY, pids, ps, start_several, states
@@ -182,7 +183,7 @@ def test_a_broken_ledger_is_passed_over(world, content):
     world.set("capacity", 1 << 30)
     (target,) = start_several(world, 1)
     world.ckptscope("suspend", "--pid", target.pid)
-    for path in (f"{ledger._folder()}/broken.claim", ledger._record_path(Client(target.pid))):
+    for path in (f"{runtime_folder()}/broken.claim", ledger._record_path(Client(target.pid))):
         Path(path).write_text(content)
     world.ckptscope("resume", "--pid", target.pid)
     assert target.intact()

@@ -10,16 +10,18 @@ from pathlib import Path
 
 import pytest
 
+from ckptscope import Job
 from support import ray_cluster
 from support.gateway import kill_servers, model, text_of
 from support.operating import actions, start_several, states
 from support.standin import wait_for
+from support.trees import Launcher
 
 DRIVER = """
 import json, sys, ray, ckptscope
 from ckptscope.cluster import ClusterJob
 ray.init(sys.argv[1], logging_level="error", log_to_driver=False)
-job = ClusterJob(json.loads(sys.argv[2]))
+job = ClusterJob(json.loads(sys.argv[2]), tree=True)
 for line in sys.stdin:
     try:
         print("done on", len(getattr(job, line.strip())()), flush=True)
@@ -51,7 +53,8 @@ def test_a_cluster_runs_jobs_and_serves_through_the_loss_of_a_node(world, cluste
 
 def check_a_job_on_two_nodes(world, cluster):
     first, second = targets = start_several(world, 2)
-    pids = {node["id"]: [t.pid] for node, t in zip(cluster.nodes[1:], targets, strict=True)}
+    tree = Launcher(world, 1)
+    pids = {cluster.nodes[1]["id"]: [first.pid, tree.pid], cluster.nodes[2]["id"]: [second.pid]}
     driver = world.popen(
         [sys.executable, "-c", DRIVER, cluster.address, json.dumps(pids)], cluster.env
     )
@@ -65,8 +68,15 @@ def check_a_job_on_two_nodes(world, cluster):
     assert ask("suspend").startswith(f"DriverError 'On node {cluster.nodes[2]['id'][:8]}: ")
     assert actions(world, first) == ["lock", "unlock"] and states(*targets) == ["running"] * 2
 
+    # A process joins on one node, while the other node is still checkpointing.
+    world.faults("hold-checkpoint", pid=second.pid)
+    print("suspend", file=driver.stdin, flush=True)
+    world.holding()
+    wait_for(lambda: Job(tree.workers).state() == "checkpointed")
+    tree.add()
     world.faults(pid=second.pid)
-    assert ask("suspend") == "done on 2" and states(*targets) == ["checkpointed"] * 2
+    assert driver.stdout.readline() == "done on 2\n" and states(*targets) == ["checkpointed"] * 2
+    assert Job(tree.workers).state() == "checkpointed"
     assert ask("resume") == "done on 2" and first.intact() and second.intact()
 
     world.faults("hold-lock", pid=second.pid)  # and meanwhile the job's owner is killed
