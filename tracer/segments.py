@@ -1,4 +1,9 @@
-"""Merge the files that the shim writes, one for each process, into a capture."""
+"""Merge the files that the shim writes, one for each process, into a capture.
+
+After a segment's header, each row is followed by its parts, and its `size` counts both. A row's
+`kind` is stored last, so 0 means half written. Kinds from 100 on name paths, the command and
+modules. Segments are merged by time, and their stacks are unwound.
+"""
 
 import json
 import mmap

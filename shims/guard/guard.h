@@ -1,5 +1,5 @@
 /* The guard turns back a restore that cannot fit on the GPU, before the driver sees it: the driver
- * never tries a restore again once it has run out of memory. docs/guard.md is its manual. */
+ * never tries a restore again once it has run out of memory. docs/operating.md has its rule. */
 #pragma once
 #include "base/path.h"
 
