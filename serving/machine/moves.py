@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from ckptscope.checkpoint.errors import NotCuda
 from ckptscope.errors import Error
-from ckptscope.serving.machine import starting, stopping, swapping
+from ckptscope.serving.machine import rehearsal, stopping, swapping
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.scheduling.state import Move, Outcome, Tier
 
@@ -47,9 +47,10 @@ def adopt(server: Server, is_of_use: bool) -> Outcome:
     server.tier = outcome.tier
     if outcome.tier < Tier.RUNNING:
         server.suspended = {*server.cuda_pids}
-    return (
-        outcome._replace(size=outcome.size or record.size) if is_of_use else stopping.stop(server)
-    )
+    if not is_of_use:
+        return stopping.stop(server)
+    must_stop = outcome.unreachable or not server.swaps
+    return outcome._replace(size=outcome.size or record.size, unreachable=must_stop)
 
 
 def _glance(server: Server) -> Outcome:
@@ -60,7 +61,7 @@ def _make(server: Server, move: Move) -> Outcome:
     if move.target == Tier.STOPPED:
         return stopping.stop(server)
     if move.source == Tier.STOPPED:
-        return starting.start(server, [server.site.gpus[gpu].uuid for gpu in move.gpus])
+        return rehearsal.start(server, [server.site.gpus[gpu].uuid for gpu in move.gpus])
     if move.is_chore:
         return swapping.keep_copy(server, move.keep_copy)
     if move.target == Tier.RUNNING:

@@ -94,6 +94,8 @@ class Node:
         await self._in_charge()
         before, self._config = self._config, config
         self._site.config = config
+        verdicts = list(self._site.rehearsed.items())  # those that failed get another try
+        self._site.rehearsed = {trial: True for trial, ok in verdicts if ok}
         self._scheduler.configure(config.models.values(), self._limits())
         for name in self._mover.failures.keys() - config.models.keys():
             del self._mover.failures[name]

@@ -40,6 +40,7 @@ class Record(NamedTuple):
     stop_cmd: Sequence[str] = ()
     stop_timeout: float = 10
     cwd: str = "/"
+    swaps: bool = True  # or else it has no shim, and leaves the GPU only by stopping
 
     @property
     def is_alive(self) -> bool:

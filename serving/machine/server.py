@@ -1,6 +1,7 @@
 """One server, for the life of its process. What blocks here runs on threads."""
 
 import http.client
+import json
 import math
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.host.killing import Processes
@@ -35,6 +37,7 @@ class Server:
         self.cuda_pids: list[int] = []  # as they were last found
         self.suspended: set[int] = set()
         self.tier = Tier.STOPPED
+        self.swaps = model.swap != "restart" and (not record or record.swaps)
         self.parks = model.can_park
         self.driving = threading.Lock()
         self.steps: dict[str, float] = {}  # the seconds of each part of the last move
@@ -111,14 +114,28 @@ class Server:
             ):
                 return True
             return False
-        key = {"Authorization": f"Bearer {record.key}".encode()} if record.key else {}
+        return self._fetch(self.model.ready, None, patience_s) is not None
+
+    def ask(self, path: str, fields: object = None, patience_s: float = PROBE_S) -> Any:
+        """Get the path, or post the fields to it. Return the JSON that came with 200, or None."""
+        body = None if fields is None else json.dumps(fields).encode()
+        with suppress(ValueError, RecursionError):
+            return json.loads(self._fetch(path, body, patience_s) or b"")
+        return None
+
+    def _fetch(self, path: str, body: bytes | None, patience_s: float) -> bytes | None:
+        if not (record := self.record):
+            return None
+        headers = {"Connection": b"close", "Content-Type": b"application/json"}
+        if record.key:
+            headers["Authorization"] = f"Bearer {record.key}".encode()
         connection = http.client.HTTPConnection("127.0.0.1", record.port, timeout=patience_s)
         with suppress(OSError, http.client.HTTPException), closing(connection):
-            connection.request("GET", self.model.ready, headers={"Connection": b"close", **key})
+            connection.request("POST" if body else "GET", path, body, headers)
             response = connection.getresponse()
-            response.read(1 << 16)
-            return response.status == 200
-        return False
+            answer = response.read(1 << 16)
+            return answer if response.status == 200 else None
+        return None
 
     def last_words(self) -> str:
         """Return a sentence, with a space before it, on how its log ends."""

@@ -27,6 +27,8 @@ class Site:
     suspends_before_ending: bool = False
     servers: dict["Server", None] = field(default_factory=dict)  # that have a process
     undying: Processes = field(default_factory=dict)  # processes that outlived SIGKILL
+    # Whether a model can be swapped, by its fingerprint and its GPUs.
+    rehearsed: dict[tuple[str, tuple[str, ...]], bool] = field(default_factory=dict)
     is_paused: bool = False  # for a hand-over
     closing: threading.Event = field(default_factory=threading.Event)
     hurrying: threading.Event = field(default_factory=threading.Event)

@@ -1,9 +1,10 @@
 """Starting a server, afresh or from its snapshot, and finding out what it takes of the GPUs."""
 
+import dataclasses
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -22,11 +23,16 @@ _POLL_S = 0.05
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|\bOOM\b|free memory|failed to alloc", re.I)
 
 
-def start(server: Server, uuids: list[str]) -> Outcome:
-    """Start it on those GPUs, or go on with a start that another gateway began."""
+def start(
+    server: Server, uuids: list[str], try_out: Callable[[Server], None] | None = None
+) -> Outcome:
+    """Start it on those GPUs, or go on with a start that another gateway began.
+
+    `try_out` gets it once it answers, before it is saved or recorded as ready.
+    """
     model, site = server.model, server.site
     before = nvml.gpus()
-    store = site.config.store
+    store = site.config.store if server.swaps else None
     saved = snapshots.Saved(store, model) if store and model.snapshot else None
     if server.record:
         before, saved = [], None
@@ -38,7 +44,11 @@ def start(server: Server, uuids: list[str]) -> Outcome:
     server.allow(model.start_timeout + PROBE_S)
     server.find_detached()
     outcome = _measure(server, uuids, before)
+    outcome = outcome._replace(unreachable=outcome.unreachable or not server.swaps)
     server.parks = model.can_park and not outcome.estimated
+    if try_out and not outcome.unreachable:
+        try_out(server)
+        outcome = outcome._replace(host=_measure(server, uuids, before).host)
     if saved and server.child:
         _save(server, saved)
     assert server.record
@@ -55,7 +65,7 @@ def _note(
     )
     stop_cmd = [word.replace(PORT, str(port)).replace(PID, str(pid)) for word in model.stop_cmd]
     record = record._replace(stop_cmd=stop_cmd, stop_timeout=model.stop_timeout, cwd=model.cwd)
-    server.note(record._replace(log=str(server.log), key=key, mark=mark))
+    server.note(record._replace(log=str(server.log), key=key, mark=mark, swaps=server.swaps))
 
 
 def _open_log(server: Server) -> BinaryIO:
@@ -79,7 +89,8 @@ def _launch(server: Server, saved: snapshots.Saved | None, uuids: list[str]) -> 
         if saved and _restore(server, saved, port, uuids):
             return
         server.allow(model.start_timeout + PROBE_S)
-        how = environment.launch(model, site, port, uuids)
+        plain = dataclasses.replace(model, swap="restart", snapshot=False)
+        how = environment.launch(model if server.swaps else plain, site, port, uuids)
         if not os.path.isdir(model.cwd):
             raise Error(f"Its `cwd`, {printable(model.cwd)}, is not a folder. Correct that.")
         preload.check_program(how.words, how.env.get("PATH"), model.cwd)

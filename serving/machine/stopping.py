@@ -71,7 +71,7 @@ def _kill(server: Server, known: killing.Processes) -> None:
 
 def _leave_the_gpu(server: Server) -> None:
     """On some drivers, a restored process that ends on the GPU is reported to hang the host."""
-    if server.model.swap == "restart" or server.tier in (Tier.HOST, Tier.STORE):
+    if not server.swaps or server.tier in (Tier.HOST, Tier.STORE):
         return
     server.allow(_SUSPEND_S if server.site.closing.is_set() else swapping.DISK_S)
     try:

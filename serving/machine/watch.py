@@ -162,7 +162,7 @@ class Watch:
 
     def _look(self, instance: Instance) -> None:
         server = self._mover.servers[instance]
-        if instance.gpus and not (instance.move or instance.unreachable or self._site.is_paused):
+        if instance.gpus and not (instance.move or self._site.is_paused):
             self._looked_at[server] = self._loop.time()
             self._begin(("look", server), self._ask(instance, server))
 
