@@ -115,6 +115,8 @@ class Planner:
             return ()
         if not isinstance(wish := instance.model.gpus, int):
             return wish
+        if wish >= len(self._capacity):
+            return tuple(range(len(self._capacity)))
         replicas = {gpu for each in instance.pool.instances.values() for gpu in each.gpus}
 
         def badness(gpu: int) -> tuple[float, ...]:

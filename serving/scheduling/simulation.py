@@ -157,6 +157,7 @@ class Simulation:
         if plan.wake_at < self._wake_at[node]:
             self._wake_at[node] = plan.wake_at
             self._at(plan.wake_at, partial(self._wake, node))
-        if self.now - self._viewed_at[node] >= _NEWS_S:
+        # As in life, a lone machine has no router to tell.
+        if len(self.nodes) > 1 and self.now - self._viewed_at[node] >= _NEWS_S:
             self._viewed_at[node] = self.now
             self._placement.update(node, placement.view(self.nodes[node]))

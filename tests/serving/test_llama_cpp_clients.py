@@ -85,6 +85,11 @@ def test_openai_anthropic_and_a_browser_get_the_same_answer(world, serve, chat_p
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="${env.FRONT_DOOR}").models.list()
 
+    port = gateway.ask("/status", X_Api_Key="secret")["models"]["a"]["port"]
+    round_us = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", **options)
+    with pytest.raises(openai.AuthenticationError):
+        answer(round_us, "a")
+
     client = anthropic.Anthropic(base_url=gateway.url, **options)
     assert "claude-haiku" in [each.id for each in client.models.list()]
     asked = {"max_tokens": TOKENS, "messages": [{"role": "user", "content": "w1 w2"}]}

@@ -12,7 +12,7 @@ import pytest
 
 from ckptscope import Job
 from support import ray_cluster
-from support.gateway import kill_servers, model, text_of
+from support.gateway import is_gone, kill_servers, model, text_of
 from support.operating import actions, start_several, states
 from support.standin import wait_for
 from support.trees import Launcher
@@ -48,6 +48,7 @@ def test_a_cluster_runs_jobs_and_serves_through_the_loss_of_a_node(world, cluste
         settings["concurrency"] = 1
     gateway = serve(models, "--ray", cluster.address, env=cluster.env)
     wait_for(lambda: len(gateway.ask("/status")["nodes"]) == 3, 120)
+    check_replicas_reloads_and_a_hand_over(gateway, cluster, models, tmp_path / "on")
     check_serving(gateway, cluster, tmp_path / "go")
 
 
@@ -86,6 +87,28 @@ def check_a_job_on_two_nodes(world, cluster):
     wait_for(lambda: states(first) == ["running"], 60)
     world.faults(pid=second.pid)
     wait_for(lambda: states(second) == ["running"], 60)
+
+
+def check_replicas_reloads_and_a_hand_over(gateway, cluster, models, go):
+    def held_stream():
+        stream = gateway.stream("twins", hold=str(go))
+        first = stream.readline()
+        return json.loads(first[6:])["id"], first, stream
+
+    twins = model(4, replicas={"max": 2}, concurrency=1)
+    assert gateway.reload(models | {"twins": twins})["added"] == ["twins"]
+    streams = [held_stream(), held_stream()]
+    pids = {pid for pid, _, _ in streams}
+    assert len({*map(cluster.node_of, pids)}) == 2
+    old = gateway.take_over()
+    go.touch()
+    assert [text_of(first + rest.read()) for _, first, rest in streams] == ["ok ok ok "] * 2
+    assert old.wait(100) == 0
+    assert gateway.ask("/v1/chat/completions", {"model": "twins"})["id"] in pids
+    assert not gateway.events("swap", **{"from": "stopped"})
+    gateway.ask("/admin/models/twins/unload", b"")
+    assert all(map(is_gone, pids)) and b"==> " in gateway.ask("/admin/models/twins/log")
+    assert gateway.reload(models)["removed"] == ["twins"]
 
 
 def check_serving(gateway, cluster, go):

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ckptscope.checkpoint.host import procfs
 from ckptscope.serving.gateway.conversations import key_of
 from ckptscope.serving.gateway.usage import Usage
+from support.gateway import model
 from support.standin import MIB, wait_for
 
 FORM = "application/x-www-form-urlencoded"
@@ -226,3 +227,10 @@ def test_a_conversation_keeps_its_key_as_it_grows():
     assert key("one") == key("one", "two") != key("other")
     assert key("one", **{"X-Session-Id": "7"}) == key("other", **{"X-Session-Id": "7"})
     assert key_of({}, {"input": [1, 2]}) is key_of({}, {"messages": 3}) is None
+
+
+def test_a_post_that_the_server_has_read_is_never_sent_again(serve):
+    gateway = serve({"a": model()})
+    gateway.ask("/upstream/a/")  # leaves a connection to be reused
+    assert gateway.ask("/upstream/a/hang-up", b"x", 502)["error"]["code"] == "bad_gateway"
+    assert gateway.ask("/upstream/a/")["hangups"] == 1

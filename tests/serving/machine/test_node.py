@@ -1,12 +1,16 @@
 import asyncio
 import json
+import threading
+from types import SimpleNamespace
 
 import pytest
 
+from ckptscope.checkpoint.host import nvml
 from ckptscope.errors import Error
 from ckptscope.serving.config import Config, Model
+from ckptscope.serving.distributed.actor import NodeActor
 from ckptscope.serving.exchange import Call
-from ckptscope.serving.machine import node, watch
+from ckptscope.serving.machine import gpus, node, watch
 from ckptscope.serving.machine.records import Record, Records, boot
 from support.gateway import SERVER
 
@@ -59,3 +63,54 @@ def test_a_later_gateway_knows_version_1_records_and_snapshot_names(tmp_path):
     (found,) = records.left_behind()
     assert found._asdict().items() >= fields.items()
     records.close()
+
+
+def test_health_fails_while_the_gpus_cannot_be_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "_WATCH_S", 0.02)
+    monkeypatch.setattr(watch, "_STALE_S", 0.5)
+    driver_answers = threading.Event()
+    monkeypatch.setattr(nvml, "gpus", lambda: driver_answers.wait() and [])
+
+    async def scenario(machine):
+        driver_answers.set()
+        await machine.open()
+        try:
+            async with asyncio.timeout(30):
+                driver_answers.clear()
+                while not machine.problems():
+                    await asyncio.sleep(0.02)
+                assert machine.problems()[0].startswith("The GPUs could not be read")
+                driver_answers.set()
+                while machine.problems():
+                    await asyncio.sleep(0.02)
+        finally:
+            driver_answers.set()
+            await machine.close()
+
+    asyncio.run(scenario(node.Node(Config(tmp_path / "m.yaml", {}), [].append)))
+
+
+@pytest.mark.parametrize(("order", "meant"), [(None, 1), ("PCI_BUS_ID", 0)])
+def test_among_mixed_gpus_cuda_says_which_one_a_number_means(monkeypatch, order, meant):
+    cards = [SimpleNamespace(number=n, uuid=f"GPU-{n}", name=n, free_bytes=1) for n in (0, 1)]
+    monkeypatch.setattr(nvml, "gpus", lambda: cards)
+    monkeypatch.setattr(gpus, "_LIST_GPUS", "print('GPU-1')")  # the fastest comes first
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", order or "FASTEST_FIRST")
+    assert gpus.visible() == [cards[meant]]
+
+
+def test_on_ray_an_end_that_overtakes_its_admit_holds_no_model(tmp_path):
+    async def scenario(actor):
+        assert await actor.open() is None
+        try:
+            await actor.end(1)
+            assert (await actor.admit(1, "a")).code == "unavailable"
+            assert await actor.admit(2, "a") is None
+            await actor.end(2)
+            assert (await actor.news()).status["models"]["a"]["in_flight"] == 0
+        finally:
+            await actor.close()
+
+    config = Config(tmp_path / "m.yaml", {"a": Model("a", tuple(SERVER), gpus=0)})
+    asyncio.run(scenario(NodeActor(config, "node")))

@@ -48,3 +48,13 @@ def test_a_model_that_talks_to_its_worker_over_tcp_works_after_each_stop(serve, 
     gateway = serve({"a": tied("worker_over_tcp")}, store=str(disk))
     assert [ask_and_let_stop(gateway) for _ in range(3)] == ["intact"] * 3
     assert started_from_snapshot(gateway) == [False, True, True] and not gateway.events("notice")
+
+
+@needs_criu
+def test_further_replicas_start_from_the_snapshot(world, serve, disk, tmp_path):
+    room_for(world, 2)
+    settings = model(MODEL_MIB, snapshot=True, replicas={"max": 2}, concurrency=1)
+    gateway = serve({"a": settings}, store=str(disk))
+    with gateway.stream("a", hold=str(tmp_path / "never")):
+        gateway.chat("a")
+    assert started_from_snapshot(gateway) == [False, True] and not gateway.events("notice")

@@ -1,0 +1,41 @@
+"""The key that guards a server's own port."""
+
+import pytest
+
+from ckptscope.serving.config import Model
+from ckptscope.serving.engines.keys import RANDOM_KEY, Guard, guard
+from support.gateway import model
+
+
+def guard_of(command, env=None, **settings):
+    return guard(Model("a", tuple(command.split()), **settings), env or {})
+
+
+@pytest.mark.parametrize(
+    ("command", "variable"),
+    [
+        ("/opt/bin/llama-server -m x", "LLAMA_API_KEY"),
+        ("vllm serve x", "VLLM_API_KEY"),
+        ("python3.12 -u -m vllm.entrypoints.cli.main serve x", "VLLM_API_KEY"),
+        ("python -m sglang.launch_server", None),
+    ],
+)
+def test_a_known_engine_gets_a_random_key(command, variable):
+    key, words, variables = guard_of(command)
+    assert RANDOM_KEY.fullmatch(key) and key != guard_of(command).key
+    assert variables == ({variable: key} if variable else {})
+    assert words == (() if variable else (f"--api-key={key}",))
+
+
+def test_no_key_is_forced_on_an_engine_that_has_one_or_is_unknown():
+    assert guard_of("vllm serve x --api-key k", api_key="k") == Guard("k")
+    assert guard_of("vllm serve x", {"VLLM_API_KEY": "k"}) == Guard()
+    assert guard_of("vllm serve x", api_key="") == guard_of("sh vllm.sh") == Guard()
+
+
+def test_a_server_gets_its_own_key_in_place_of_the_clients(serve):
+    guarded = model(env={"WANTS_KEY": "inner"}, api_key="inner")
+    gateway = serve({"a": guarded}, api_keys=["outer"])
+    seen = gateway.ask("/upstream/a/", Authorization="Bearer outer")["headers"]
+    assert seen["Authorization"] == "Bearer inner"
+    gateway.ask("/upstream/a/", status=401, Authorization="Bearer inner")
