@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not (shutil.which("curl") or os.getenv("CI")), r
 
 
 def test_the_swap_guide(world, tmp_path):
-    guides.check_swap_guide(guides.follow(world, "docs/guides/swap.md", tmp_path, SERVER))
+    guides.check_swap_guide(guides.follow(world, guides.SWAPPING, tmp_path, SERVER))
 
 
 def test_the_readmes_server(world, tmp_path):

@@ -44,10 +44,10 @@ spec:
             periodSeconds: 2
             failureThreshold: 30
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 5
           livenessProbe:
-            httpGet: {path: /, port: http}
+            httpGet: {path: /health, port: http}
             timeoutSeconds: 5
           resources:
             limits: {nvidia.com/gpu: 1, cpu: "16", memory: 96Gi}

@@ -24,7 +24,7 @@ def test_the_readme_after_its_setup(gpu, tmp_path):
 
 
 def test_the_swap_guide(gpu, tmp_path):
-    guides.check_swap_guide(guides.follow(gpu, "docs/guides/swap.md", tmp_path, SERVER, 360))
+    guides.check_swap_guide(guides.follow(gpu, guides.SWAPPING, tmp_path, SERVER, 360))
 
 
 @needs_criu

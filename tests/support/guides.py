@@ -11,9 +11,16 @@ from pathlib import Path
 
 from support.standin import ROOT
 
+SWAPPING = "docs/serving.md#Swapping by hand"
+
 
 def shell_blocks(guide):
-    return re.findall(r"^```sh\n(.*?)^```", (ROOT / guide).read_text(), re.M | re.S)
+    """Those of the page or, as in PAGE#HEADING, of one section."""
+    page, _, heading = guide.partition("#")
+    text = (ROOT / page).read_text()
+    if heading:
+        text = text.split(f"\n## {heading}\n")[1].partition("\n## ")[0]
+    return re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S)
 
 
 def follow(world, guide, folder, server, seconds=100, skip=0):
