@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from ckptscope.analysis.distinct import Distinct, read_ahead
 from ckptscope.analysis.selection import Chosen
-from ckptscope.decoders.call import Call, Payload
+from ckptscope.decoders.call import DecodedCall, Payload
 from ckptscope.decoders.phases import RUNNING
 from ckptscope.decoders.render import trimmed
 from ckptscope.decoders.sizes import memory_bytes
@@ -37,7 +37,7 @@ def _fields(data: Payload | None) -> Any:
     return data and trimmed(data.plain(data.value))
 
 
-def _decoded(call: Call) -> tuple[Any, ...]:
+def _decoded(call: DecodedCall) -> tuple[Any, ...]:
     return (
         *(call_name(call.record.kind), call.name, call.escape, call.status, memory_bytes(call)),
         *(call.record.path, " ".join(call.marks), "; ".join(call.undecoded)),

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from ckptscope.analysis.outline import Outline
 from ckptscope.analysis.selection import Chosen, Selection
-from ckptscope.decoders.call import Call
+from ckptscope.decoders.call import DecodedCall
 from ckptscope.decoders.names import XFER, Namer
 from ckptscope.decoders.phases import PREPARE, Phase, find_phases, phase_rows
 from ckptscope.decoders.stream import Decoder, context_rows
@@ -42,7 +42,7 @@ class Filter:
     def has_name(self, name: str) -> bool:
         return _matches(name, tuple(self.names))
 
-    def passes(self, call: Call) -> bool:
+    def passes(self, call: DecodedCall) -> bool:
         if self.names and not (self.has_name(call.name) or self.has_name(call.escape or "")):
             return False
         wanted = call.status in self.statuses or (FAILED in self.statuses and call.failed)
@@ -91,7 +91,7 @@ def maybe_named(rows: Rows, namer: Namer, wanted: Filter) -> npt.NDArray[np.bool
 
 def calls(
     capture: CaptureFile, wanted: Filter | None = None, chosen: Chosen | None = None
-) -> Iterator[Call]:
+) -> Iterator[DecodedCall]:
     """In order of their start, decoded with the table nearest to the capture's driver."""
     wanted = wanted or Filter()
     table = tables.select(capture.meta.get("driver"))
@@ -114,7 +114,9 @@ def calls(
                 yield call
 
 
-def selected_calls(capture: CaptureFile, wanted: Filter, selection: Selection) -> Iterator[Call]:
+def selected_calls(
+    capture: CaptureFile, wanted: Filter, selection: Selection
+) -> Iterator[DecodedCall]:
     """Return the calls that pass both. Plain names of phases need no look at the whole capture."""
     plain = [name for name, nth in selection.phases if nth is None]
     if selection == Selection.of(phase=plain):

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.decoders.call import Call
+from ckptscope.decoders.call import DecodedCall
 from ckptscope.decoders.stream import Decoder, Mappable, context_rows, expected_mmap
 from ckptscope.nvheaders.table import Table
 from ckptscope.tracer.capture.reader import Block, CaptureFile
@@ -58,7 +58,7 @@ class Distinct(Generic[_Result]):
     """
 
     def __init__(
-        self, table: Table, function: Callable[[Call], _Result], with_pipe: bool = False
+        self, table: Table, function: Callable[[DecodedCall], _Result], with_pipe: bool = False
     ) -> None:
         self._decoder, self._function, self._with_pipe = Decoder(table), function, with_pipe
         self._known: dict[object, _Known[_Result]] = {}

@@ -38,7 +38,7 @@ class Range(NamedTuple):
     length: int
 
 
-class Change(NamedTuple):
+class ObjectChange(NamedTuple):
     moment: Moment
     change: str  # made or freed
     object: Object
@@ -90,11 +90,11 @@ class History:
         self.restored_from: dict[Object, Range] = {}
         found = breakdowns(capture, self.outline)
         self.phases = [breakdown.phase for breakdown in found]
-        changes = [Change(one.made, "made", one) for one in self.objects if one.made]
-        changes += [Change(one.freed, "freed", one) for one in self.objects if one.freed]
+        changes = [ObjectChange(one.made, "made", one) for one in self.objects if one.made]
+        changes += [ObjectChange(one.freed, "freed", one) for one in self.objects if one.freed]
         times = np.array([change.moment.ns for change in changes], np.int64)
         order = np.lexsort((np.array([change.object.id for change in changes]), times))
-        self._changes: list[Change] = [changes[index] for index in order.tolist()]
+        self._changes: list[ObjectChange] = [changes[index] for index in order.tolist()]
         self._times = times[order]
         freed: dict[int, list[Object]] = {}
         self._indices: dict[int, list[int]] = {}  # of each process's phases
@@ -105,7 +105,7 @@ class History:
             elif phase.name == "restore" and phase.result == 0:
                 self._join(freed.pop(phase.pid, []), self._lasting(index, "made"), found[index])
 
-    def changes(self, index: int | None = None) -> list[Change]:
+    def changes(self, index: int | None = None) -> list[ObjectChange]:
         """In order: those of one of `phases`, or all."""
         if index is None:
             return self._changes
@@ -155,7 +155,7 @@ class History:
         selection.check(self.outline)
         return [one for one in self.objects if not selection.pids or one.pid in selection.pids]
 
-    def selected_changes(self, selection: Selection) -> list[Change]:
+    def selected_changes(self, selection: Selection) -> list[ObjectChange]:
         """Return what was made and freed in the selected phases, in order."""
         found = []
         if selection.takes_running:

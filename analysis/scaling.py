@@ -9,7 +9,7 @@ import pandas as pd
 from ckptscope import text
 from ckptscope.analysis.breakdown import MOVING
 from ckptscope.analysis.cycles import DIRECTION, Cycle
-from ckptscope.analysis.report.summary import Table
+from ckptscope.analysis.report.summary import TextTable
 from ckptscope.errors import Error
 from ckptscope.tracer.capture.meta import Meta, checked_meta
 
@@ -111,7 +111,7 @@ class Sweep:
         rates: dict[str, Any] = dict(self.meta["ceilings"])
         return float(rates[f"pinned_{DIRECTION[phase]}"])
 
-    def medians_table(self) -> Table:
+    def medians_table(self) -> TextTable:
         def rate(row: dict[Any, Any], phase: str) -> str:
             value = row["copied_bytes"] * 1e9 / row[f"{phase}_ns"]
             return f"{text.rate(value)} ({value / self.pinned(phase):.0%})"
@@ -135,9 +135,9 @@ class Sweep:
             ]
             for row in self.medians().to_dict("records")
         ]
-        return Table(header, rows)
+        return TextTable(header, rows)
 
-    def fits_table(self) -> Table:
+    def fits_table(self) -> TextTable:
         rows = [
             [
                 f.mode,
@@ -149,7 +149,9 @@ class Sweep:
             ]
             for f in self.fits()
         ]
-        return Table(["mode", "phase", "cores", "fixed", "rate", "furthest from the line"], rows, 2)
+        return TextTable(
+            ["mode", "phase", "cores", "fixed", "rate", "furthest from the line"], rows, 2
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {

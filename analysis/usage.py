@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ckptscope.analysis.distinct import Distinct
-from ckptscope.decoders.call import Call
+from ckptscope.decoders.call import DecodedCall
 from ckptscope.nvheaders import tables
 from ckptscope.nvheaders.diff import Change
 from ckptscope.nvheaders.table import Table
@@ -13,7 +13,7 @@ from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import Kind
 
 
-def _names_in(call: Call) -> tuple[str | None, ...]:
+def _names_in(call: DecodedCall) -> tuple[str | None, ...]:
     payloads = (call.args, call.params, *call.pointed.values())
     return (call.name, call.escape, call.status, *(data.type for data in payloads if data))
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from ckptscope.decoders.call import Call
+from ckptscope.decoders.call import DecodedCall
 from ckptscope.decoders.render import Formatter
 from ckptscope.nvheaders.table import Table
 from ckptscope.text import printable
@@ -32,7 +32,7 @@ class Presenter:
         self.saw_stack = False
         self._disassemble = disassemble
 
-    def _stack(self, call: Call) -> list[dict[str, Any]]:
+    def _stack(self, call: DecodedCall) -> list[dict[str, Any]]:
         pid, frames = call.record.pid, []
         for address in self.sites.addresses(call.record):
             self.saw_stack = True
@@ -42,11 +42,11 @@ class Presenter:
                 frames[-1]["instructions"] = [one._asdict() for one in around]
         return frames
 
-    def as_json(self, call: Call) -> dict[str, Any]:
+    def as_json(self, call: DecodedCall) -> dict[str, Any]:
         stack = self._stack(call)
         return call.as_json() | {"stack": stack} if stack else call.as_json()
 
-    def text(self, call: Call) -> str:
+    def text(self, call: DecodedCall) -> str:
         lines = []
         for frame in self._stack(call):
             module = f"{os.path.basename(frame['module'])}+" if frame["module"] else ""

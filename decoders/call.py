@@ -25,7 +25,7 @@ class Payload:
 
 
 @dataclass(slots=True)
-class Call:
+class DecodedCall:
     record: Record
     phase: str
     name: str  # the control, the class, or else the escape; for other calls, `mmap` and so on

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ckptscope.decoders import names
-from ckptscope.decoders.call import Call, Payload
+from ckptscope.decoders.call import DecodedCall, Payload
 from ckptscope.decoders.names import Space, name_of
 from ckptscope.decoders.payloads import Bytes, decoded, decoded_array, raw
 from ckptscope.decoders.values import Values
@@ -31,12 +31,12 @@ class IoctlDecoder:
         self.table = table
         self.values = Values(table)
 
-    def decode(self, record: Record, phase: str) -> Call:
+    def decode(self, record: Record, phase: str) -> DecodedCall:
         space, number = names.device_space(record.path), record.request
         if space == Space.ESCAPE and number >> 8 & 0xFF != names.RM_MAGIC:
             space = Space.FOREIGN
         name = name_of(self.table, space, number & 0xFF if space == Space.ESCAPE else number)
-        call = Call(record, phase, name, name)
+        call = DecodedCall(record, phase, name, name)
         arg = Bytes.of(record, "argument", Tag.ARG_IN, Flag.ASSUMED_ARG.value)
         params = Bytes.of(record, "parameters", Tag.PARAMS_IN, Flag.ASSUMED_PARAMS.value)
         if space == Space.ESCAPE:
@@ -52,7 +52,7 @@ class IoctlDecoder:
             call.status = self._status(call.args)
         return call
 
-    def _rm(self, call: Call, number: int, arg: Bytes, params: Bytes) -> None:
+    def _rm(self, call: DecodedCall, number: int, arg: Bytes, params: Bytes) -> None:
         if number == names.XFER and len(arg.after) == HEAD.size:
             number = HEAD.unpack(arg.after)[0]
             call.name = call.escape = name_of(self.table, Space.ESCAPE, number)
@@ -71,7 +71,9 @@ class IoctlDecoder:
         elif params.after:
             call.params = raw(call, params, "parameters: this escape is not known to take any")
 
-    def _parameters(self, call: Call, control: bool, head: tuple[int, ...], data: Bytes) -> None:
+    def _parameters(
+        self, call: DecodedCall, control: bool, head: tuple[int, ...], data: Bytes
+    ) -> None:
         number = head[names.CONTROL_WORD if control else names.CLASS_WORD]
         call.name = name_of(self.table, Space.CONTROL if control else Space.CLASS, number)
         entry = (self.table.controls if control else self.table.classes).get(number)
@@ -92,7 +94,9 @@ class IoctlDecoder:
         fields = self.table.flags.get("NVOS54_FLAGS" if control else "NVOS64_FLAGS", ())
         return sum(1 << field.shift for field in fields if field.name == "FINN_SERIALIZED")
 
-    def _by_entry(self, call: Call, entry: Entry | None, data: Bytes, kind: str) -> Payload | None:
+    def _by_entry(
+        self, call: DecodedCall, entry: Entry | None, data: Bytes, kind: str
+    ) -> Payload | None:
         if entry is None:
             return raw(call, data, f"no such {kind} in {self.table.version}")
         if entry.type is None:
@@ -104,7 +108,7 @@ class IoctlDecoder:
             return raw(call, data, f"{found}, but it takes none in {self.table.version}")
         return None
 
-    def _pointed(self, call: Call) -> None:
+    def _pointed(self, call: DecodedCall) -> None:
         record = call.record
         tags = (Tag.POINTED_IN, Tag.POINTED_OUT)
         offsets = {tag >> 8 for tag in record.parts if tag & 0xFF in tags}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ckptscope.decoders.call import Call
+from ckptscope.decoders.call import DecodedCall
 from ckptscope.decoders.ioctls import inner_fields
 from ckptscope.decoders.names import Space, name_of
 from ckptscope.decoders.sizes import heap_arm, memory_bytes
@@ -22,7 +22,7 @@ class Moment(NamedTuple):
 
 
 @dataclass(slots=True)
-class Mapping:
+class ObjectMapping:
     space: str  # cpu or gpu
     address: int
     length: int
@@ -42,7 +42,7 @@ class Object:
     made: Moment | None
     freed: Moment | None = None
     freed_with_parent: bool = False
-    mappings: list[Mapping] = field(default_factory=list)
+    mappings: list[ObjectMapping] = field(default_factory=list)
     children: dict[int, "Object"] = field(default_factory=dict)  # the live ones, by handle
 
     def alive_at(self, ns: int) -> bool:
@@ -68,7 +68,7 @@ class Tree:
         self._table = table
         self._class_name = cache(partial(name_of, table, Space.CLASS))
         self._live: dict[tuple[int, int, int], Object] = {}
-        self._mapped: dict[tuple[int, str], dict[int, Mapping]] = {}
+        self._mapped: dict[tuple[int, str], dict[int, ObjectMapping]] = {}
         self._pid, self._now = 0, Moment(0, "")
         self._handlers: dict[str, Callable[[Event, Fields], None]] = {
             "NV_ESC_RM_ALLOC": self._alloc,
@@ -89,7 +89,7 @@ class Tree:
         self.names = list(self._handlers)
         self.undecoded = 0  # calls that may have changed the tree, in a way that is unknown
 
-    def understand(self, call: Call) -> Event | None:
+    def understand(self, call: DecodedCall) -> Event | None:
         """Return what the call does to a tree, whenever it is made. None: nothing."""
         handler = self._handlers.get(call.escape or call.name)
         if not handler or call.failed or call.record.flags & Flag.UNFINISHED.value:
@@ -162,7 +162,7 @@ class Tree:
             gone.children.clear()
 
     def _map(self, space: str, address: int, args: Fields) -> None:
-        mapping = Mapping(space, address, args["length"], self._now.ns)
+        mapping = ObjectMapping(space, address, args["length"], self._now.ns)
         self._find(args["hClient"], args["hMemory"]).mappings.append(mapping)
         self._unmap(space, address, 1)
         self._mapped[self._pid, space][address] = mapping

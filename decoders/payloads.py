@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckptscope.decoders.call import Call, Payload
+from ckptscope.decoders.call import DecodedCall, Payload
 from ckptscope.decoders.values import Values
 from ckptscope.tracer.capture.records import Record
 
@@ -24,14 +24,14 @@ class Bytes(NamedTuple):
         return cls(what, before, after, bool(record.flags & assumed))
 
 
-def raw(call: Call, data: Bytes, reason: str | None = None) -> Payload | None:
+def raw(call: DecodedCall, data: Bytes, reason: str | None = None) -> Payload | None:
     if reason:
         call.undecoded.append(reason)
     changed = data.before and data.before != data.after and not data.assumed
     return Payload(None, data.after, data.before if changed else None) if data.after else None
 
 
-def decoded(values: Values, call: Call, data: Bytes, types: list[str]) -> Payload | None:
+def decoded(values: Values, call: DecodedCall, data: Bytes, types: list[str]) -> Payload | None:
     """By whichever of `types` has the size that was observed."""
     sizes = [values.table.sizeof(name) or 0 for name in types]
     for name, size in zip(types, sizes, strict=True):
@@ -47,7 +47,7 @@ def decoded(values: Values, call: Call, data: Bytes, types: list[str]) -> Payloa
     return raw(call, data, f"{data.what}: {found}, but {expected} in {values.table.version}")
 
 
-def decoded_array(values: Values, call: Call, data: Bytes, element: str) -> Payload | None:
+def decoded_array(values: Values, call: DecodedCall, data: Bytes, element: str) -> Payload | None:
     size, length = values.table.sizeof(element) or 1, len(data.after)
     if length % size:
         return raw(call, data, f"{data.what}: {length} bytes, not a whole number of {element}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptscope import text
 from ckptscope.decoders import symbols
-from ckptscope.decoders.call import Call, Payload
+from ckptscope.decoders.call import DecodedCall, Payload
 from ckptscope.nvheaders.table import Table
 from ckptscope.tracer.capture.records import Flag, Kind
 
@@ -62,7 +62,7 @@ class Formatter:
         """Times count from here; by default, from the first line."""
         self._origin_ns = origin_ns
 
-    def line(self, call: Call) -> str:
+    def line(self, call: DecodedCall) -> str:
         """Safe for a terminal, whatever the capture holds."""
         record = call.record
         if self._origin_ns is None:
@@ -92,7 +92,7 @@ class Formatter:
         return f"\x1b[{code}m{words}\x1b[0m" if self._colour else words
 
     @staticmethod
-    def _result(call: Call) -> str:
+    def _result(call: DecodedCall) -> str:
         record = call.record
         if record.flags & Flag.UNFINISHED.value:
             return "? (unfinished)"

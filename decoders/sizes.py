@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckptscope.decoders.call import Call
+from ckptscope.decoders.call import DecodedCall
 from ckptscope.decoders.ioctls import inner_fields
 
 
@@ -13,7 +13,7 @@ def heap_arm(args: dict[str, Any]) -> dict[str, Any]:
     return arm if isinstance(arm, dict) else {}
 
 
-def memory_bytes(call: Call) -> int | None:
+def memory_bytes(call: DecodedCall) -> int | None:
     """None: the call is not about a range of memory, or was not decoded."""
     fields = inner_fields(call.args)
     if call.escape == "NV_ESC_RM_ALLOC":

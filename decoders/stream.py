@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ckptscope.checkpoint.driver.protocol import state_name
-from ckptscope.decoders.call import Call, Payload
+from ckptscope.decoders.call import DecodedCall, Payload
 from ckptscope.decoders.ioctls import IoctlDecoder, inner_fields
 from ckptscope.decoders.names import Space, device_space
 from ckptscope.decoders.payloads import Bytes, raw
@@ -35,7 +35,7 @@ class Mappable(NamedTuple):
     handle: int
 
 
-def expected_mmap(call: Call) -> Mappable | None:
+def expected_mmap(call: DecodedCall) -> Mappable | None:
     if call.record.request & 0xFF not in _MAPPING_ESCAPES or call.status != "NV_OK":
         return None
     get = inner_fields(call.args).get
@@ -60,13 +60,13 @@ class Decoder:
         self._pipe = PipeDecoder()
         self.expected: dict[tuple[int, int], Mappable] = {}  # by pid and descriptor
 
-    def decode(self, record: Record, phase: str = RUNNING) -> Call:
+    def decode(self, record: Record, phase: str = RUNNING) -> DecodedCall:
         if record.kind == Kind.IOCTL:
             call = self._ioctls.decode(record, phase)
             if memory := expected_mmap(call):
                 self.expected[record.pid, memory.fd] = memory
             return call
-        call = Call(record, phase, _name(record))
+        call = DecodedCall(record, phase, _name(record))
         if (fields := self._fields(record)) is not None:
             call.args = Payload(FIELDS, fields)
         elif record.kind not in (Kind.READ, Kind.WRITE):

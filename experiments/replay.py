@@ -13,7 +13,7 @@ from ckptscope.checkpoint.transition.runner import Transition
 from ckptscope.checkpoint.transition.steps import observe
 from ckptscope.experiments.measure.cycle import ceilings_if_possible
 from ckptscope.experiments.measure.driving import Narration, Narrator, restore_patiently, round_trip
-from ckptscope.experiments.measure.plan import Plan
+from ckptscope.experiments.measure.plan import CyclePlan
 from ckptscope.tracer import recording
 
 
@@ -30,7 +30,7 @@ def _drive(run: Transition, commands: Sequence[Command], narrate: Narrator) -> N
     for command in commands:
         run.check_cancelled()
         if command.name == "lock":
-            run.lock(run.members, command.timeout_ms or Plan.lock_timeout_ms)
+            run.lock(run.members, command.timeout_ms or CyclePlan.lock_timeout_ms)
         elif command.name == "checkpoint":
             run.checkpoint(run.members)
         elif command.name == "restore":

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.host.outside_view import Snapshot, largest_new_mapping, snapshot
+from ckptscope.checkpoint.host.outside_view import OutsideView, largest_new_mapping, snapshot
 from ckptscope.experiments.measure.driving import Narration, Narrator, cycle, round_trip
 from ckptscope.image.bounds import Bounds, from_shim
 
@@ -12,7 +12,7 @@ from ckptscope.image.bounds import Bounds, from_shim
 @dataclass
 class Watched:
     pid: int
-    after: dict[str, Snapshot] = field(default_factory=dict)  # `running` is before the lock
+    after: dict[str, OutsideView] = field(default_factory=dict)  # `running` is before the lock
     staging: Bounds | None = None
 
     def as_json(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckptscope.image.base import Advance, Source
+from ckptscope.image.base import Advance, ImageSource
 from ckptscope.image.bounds import PAGE, Bounds
 from ckptscope.image.pages import CLASSES, CODE, DENSE, SPARSE, ZEROS, Counts, classify
 from ckptscope.image.scan import scan
@@ -78,7 +78,7 @@ class Anatomy:
         }
 
 
-def survey(image: Source, advance: Advance = lambda _: None) -> Anatomy:
+def survey(image: ImageSource, advance: Advance = lambda _: None) -> Anatomy:
     pages = -(-image.bounds.length // PAGE)
     shift = (-(-pages // _MAX_BINS) - 1).bit_length()
     counts = np.zeros((((pages - 1) >> shift) + 1, len(CLASSES)), np.int64)

@@ -16,7 +16,7 @@ from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.shim import channel, orders, preload
 from ckptscope.checkpoint.shim.status import ShimStatus
 from ckptscope.errors import Error
-from ckptscope.image.memory import Memory
+from ckptscope.image.memory import ProcessMemory
 from ckptscope.store import formats
 from ckptscope.store.folder import Folder
 from ckptscope.text import MIB, size
@@ -60,7 +60,7 @@ def _room_of(patch_length: int) -> int:
 class Away:
     """What is away from one process. Reads and writes return False if it has gone back."""
 
-    def __init__(self, pid: int, memory: Memory, shim: ShimStatus | None) -> None:
+    def __init__(self, pid: int, memory: ProcessMemory, shim: ShimStatus | None) -> None:
         self._pid, self._memory = pid, memory
         self._places = 0
         self._regions: list[_Region] = []

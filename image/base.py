@@ -23,7 +23,7 @@ class Allocation(NamedTuple):
         return {"bytes" if key == "length" else key: value for key, value in self._asdict().items()}
 
 
-class Source(ABC):
+class ImageSource(ABC):
     """An image's bytes: the driver's staging buffer, and then the direct path's `allocations`."""
 
     bounds: Bounds  # the address is the staging buffer's, and the length is that of the whole

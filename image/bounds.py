@@ -14,7 +14,7 @@ from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.host import procfs
 from ckptscope.checkpoint.shim import channel
 from ckptscope.errors import Error
-from ckptscope.image.memory import Memory
+from ckptscope.image.memory import ProcessMemory
 from ckptscope.text import MIB
 
 PAGE = 4096
@@ -59,7 +59,7 @@ def _writable_areas(pid: int) -> Iterator[_Area]:
             yield _Area(start, end, "".join(fields[5:]), kib << 10, advised)
 
 
-def _pieces(memory: Memory, areas: Sequence[_Area]) -> Iterator[bytearray]:
+def _pieces(memory: ProcessMemory, areas: Sequence[_Area]) -> Iterator[bytearray]:
     """Where the driver may keep a note: its own variables, and the heaps."""
     budget = _SEARCH_BUDGET
     for area in sorted(areas, key=lambda area: area.end - area.start):
@@ -79,7 +79,9 @@ def _pairs(data: bytearray, pointers: Sequence[re.Pattern[bytes]]) -> Iterator[t
                 yield address, word
 
 
-def _noted(memory: Memory, areas: Sequence[_Area], candidates: Sequence[_Area]) -> set[Bounds]:
+def _noted(
+    memory: ProcessMemory, areas: Sequence[_Area], candidates: Sequence[_Area]
+) -> set[Bounds]:
     tops = {(address >> 40) for area in candidates for address in (area.start, area.end)}
     aligned = b"\0[" + re.escape(bytes(range(0, 256, 16))) + b"]..."
     escaped = (re.escape(top.to_bytes(3, "little")) for top in tops)
@@ -107,7 +109,7 @@ def from_shim(pid: int) -> Bounds | None:
     return None
 
 
-def locate(pid: int, memory: Memory) -> Bounds:
+def locate(pid: int, memory: ProcessMemory) -> Bounds:
     """Of a process that is checkpointed."""
     if exact := from_shim(pid):
         return exact

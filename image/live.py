@@ -12,9 +12,9 @@ from ckptscope.checkpoint.shim import channel, store
 from ckptscope.checkpoint.shim.status import ShimStatus
 from ckptscope.errors import Error
 from ckptscope.image.away import CHUNK, Away
-from ckptscope.image.base import Allocation, Source
+from ckptscope.image.base import Allocation, ImageSource
 from ckptscope.image.bounds import Bounds, locate
-from ckptscope.image.memory import Memory
+from ckptscope.image.memory import ProcessMemory
 from ckptscope.interrupts import Deferred
 
 
@@ -23,7 +23,7 @@ def _is_evicted(shim: ShimStatus | None) -> bool:
     return bool(shim and shim.store.staging_bytes)
 
 
-class LiveImage(Source):
+class LiveImage(ImageSource):
     """The image of a process that is checkpointed or parked. A parked one has no staging buffer."""
 
     def __init__(self, pid: int) -> None:
@@ -34,7 +34,7 @@ class LiveImage(Source):
             self._state = channel.refined(self._client.state(), shim)
             if self._state not in (State.CHECKPOINTED, State.PARKED):
                 raise no_image(self.pid, self._state)
-            self._memory = Memory(self.pid)
+            self._memory = ProcessMemory(self.pid)
             try:
                 if _is_evicted(shim):
                     store.recall(self.pid)

@@ -8,7 +8,7 @@ from ckptscope.checkpoint.errors import Unreachable
 _IoVec = ctypes.c_size_t * 2  # a base and a length
 
 
-class Memory:
+class ProcessMemory:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._readv = ctypes.CDLL(None).process_vm_readv

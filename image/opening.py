@@ -6,7 +6,7 @@ from typing import Self
 
 from ckptscope.errors import UsageError
 from ckptscope.image import anatomy, saved, search
-from ckptscope.image.base import Advance, Allocation, Source
+from ckptscope.image.base import Advance, Allocation, ImageSource
 from ckptscope.image.live import LiveImage
 
 
@@ -28,7 +28,7 @@ class Image:
         allocations: The `offset`, `length` and `gpu_address` of each range of the direct path.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ImageSource) -> None:
         self._source = source
         self.size: int = source.bounds.length
         self.bounds: str = source.bounds.source

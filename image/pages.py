@@ -14,7 +14,7 @@ _SPARSE_WORDS = _WORDS // 4
 # Since Volta an instruction is four words. In most, the last word's two top bits are clear and it
 # names no read barrier (7), and the first word names no predicate (7).
 _CONTROL_MASK, _CONTROL = 0xC00E0000, 0x000E0000
-_GUARD_MASK = _GUARD = 0x7000
+_PREDICATE_MASK = _PREDICATE = 0x7000
 _FEWEST_INSTRUCTIONS = 8  # a kernel is padded to at least 16
 
 Flags = npt.NDArray[np.bool_]
@@ -36,8 +36,8 @@ def _is_code(words: npt.NDArray[np.uint32], used: Counts) -> Flags:
     enough = np.maximum(used.max(axis=1) // 4, _FEWEST_INSTRUCTIONS)
     found: Flags = (best >= enough) & (hits.sum(axis=1) - best <= best // 2)
     if len(maybe := np.flatnonzero(found)):
-        guarded = np.roll(words[maybe] & _GUARD_MASK == _GUARD, 3, axis=1)
-        both = _by_lane(guarded & control[maybe])[np.arange(len(maybe)), lane[maybe]]
+        predicated = np.roll(words[maybe] & _PREDICATE_MASK == _PREDICATE, 3, axis=1)
+        both = _by_lane(predicated & control[maybe])[np.arange(len(maybe)), lane[maybe]]
         found[maybe] = both >= best[maybe] // 2
     return found
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ckptscope.errors import Error, UsageError
 from ckptscope.files import IMAGE, is_stream, replacing
-from ckptscope.image.base import Advance, Allocation, Source
+from ckptscope.image.base import Advance, Allocation, ImageSource
 from ckptscope.image.bounds import PAGE, SOURCES, Bounds
 from ckptscope.text import MIB
 
@@ -22,7 +22,7 @@ _RANGE = struct.Struct("<QQQ")  # offset, length, GPU address
 _CHUNK = 2 * MIB
 
 
-class SavedImage(Source):
+class SavedImage(ImageSource):
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.is_file():
@@ -89,7 +89,7 @@ def _runs_of_data(chunk: bytearray, length: int) -> Iterator[tuple[int, int]]:
         yield start, length
 
 
-def save(image: Source, path: Path, advance: Advance = lambda _: None) -> int:
+def save(image: ImageSource, path: Path, advance: Advance = lambda _: None) -> int:
     """Write the file, and return how many bytes of the image had to be stored."""
     if is_stream(path) and not path.is_dir():
         raise UsageError(f"{path} is not a regular file, so it cannot have holes. Name one.")

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.image.base import Advance, Source
+from ckptscope.image.base import Advance, ImageSource
 from ckptscope.image.bounds import PAGE
 from ckptscope.text import MIB
 
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 def scan(
-    image: Source, work: Callable[[int, Bytes], Result], advance: Advance, overlap: int = 0
+    image: ImageSource, work: Callable[[int, Bytes], Result], advance: Advance, overlap: int = 0
 ) -> Iterator[Result]:
     """In order, what `work` makes of each chunk's offset and bytes.
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from ckptscope.image.base import Advance, Source
+from ckptscope.image.base import Advance, ImageSource
 from ckptscope.image.bounds import PAGE
 from ckptscope.image.pages import CLASSES, classify
 from ckptscope.image.scan import CHUNK, Bytes, scan
@@ -61,7 +61,7 @@ def _not_crowded(data: Bytes, starts: Offsets, length: int) -> Offsets:
     return np.asarray(starts[clear])
 
 
-def _describe(image: Source, offset: int, length: int) -> Match:
+def _describe(image: ImageSource, offset: int, length: int) -> Match:
     end, page = image.bounds.length, offset - offset % PAGE
     before = image.read(max(offset - ALONE, 0), min(offset, ALONE))
     after = image.read(offset + length, min(ALONE, end - offset - length))
@@ -70,7 +70,7 @@ def _describe(image: Source, offset: int, length: int) -> Match:
 
 
 def _matches(
-    image: Source, needles: Sequence[bytes], alone: bool, most: int, advance: Advance
+    image: ImageSource, needles: Sequence[bytes], alone: bool, most: int, advance: Advance
 ) -> Generator[tuple[int, Match], None, None]:
     def in_chunk(offset: int, data: Bytes) -> list[tuple[int, int]]:
         found: list[tuple[int, int]] = []
@@ -94,7 +94,7 @@ def _matches(
 
 
 def find(
-    image: Source,
+    image: ImageSource,
     needle: bytes,
     alone: bool = False,
     most: int = 100,
@@ -108,7 +108,10 @@ def find(
 
 
 def find_code(
-    image: Source, kernels: Sequence["Kernel"], most: int = 100, advance: Advance = lambda _: None
+    image: ImageSource,
+    kernels: Sequence["Kernel"],
+    most: int = 100,
+    advance: Advance = lambda _: None,
 ) -> list[CodeMatch]:
     """The `most` best places that hold the signature of one of the kernels."""
     signatures = [kernel.signature() for kernel in kernels]

@@ -26,7 +26,7 @@ static long set_bits(const void *data, unsigned long size, int want_first) {
 """
 
 
-class Result(NamedTuple):
+class CompilerCheck(NamedTuple):
     structs: int
     facts: int
     disagreements: list[str]
@@ -84,7 +84,7 @@ def _run(command: list[str], remedy: str) -> str:
     return done.stdout
 
 
-def check(table: Table, checkout: Checkout) -> Result:
+def check(table: Table, checkout: Checkout) -> CompilerCheck:
     facts = list(_facts(table))
     # Constants go in an array, which compiles many times faster than as many calls.
     facts.sort(key=lambda fact: fact[1].startswith("BITS"))
@@ -108,4 +108,4 @@ def check(table: Table, checkout: Checkout) -> Result:
         for (what, _, value), answer in zip(facts, answers, strict=True)
         if value != int(answer)
     ]
-    return Result(len(table.struct_names), len(facts), disagreements)
+    return CompilerCheck(len(table.struct_names), len(facts), disagreements)

@@ -19,7 +19,7 @@ _INDEX, _INDEX_ENCODING = struct.Struct("<4s4xI"), b"\x01\x1b\x03\x3b"
 _AROUND, _MAX_FUNCTION = 3, 1 << 20
 
 
-class Rule(NamedTuple):
+class UnwindRule(NamedTuple):
     """How to get from a frame to its caller's. Saved registers lie at offsets from the CFA."""
 
     cfa_from_fp: bool  # else from the stack pointer
@@ -73,7 +73,7 @@ class ModuleFile:
         entry = parser._parse_entry_at(int(places[nearest]))
         return entry if offset - entry["initial_location"] < entry["address_range"] else None
 
-    def rule(self, offset: int) -> Rule | None:
+    def rule(self, offset: int) -> UnwindRule | None:
         if not (entry := self._entry(offset)):
             return None
         sp, fp, link = _REGISTERS[self._elf["e_machine"]]
@@ -83,7 +83,7 @@ class ModuleFile:
         }
         if row["cfa"].expr or row["cfa"].reg not in (sp, fp) or link not in saved:
             return None
-        return Rule(row["cfa"].reg == fp, row["cfa"].offset, saved[link], saved.get(fp))
+        return UnwindRule(row["cfa"].reg == fp, row["cfa"].offset, saved[link], saved.get(fp))
 
     @cached_property
     def _symbols(self) -> list[tuple[int, int, str]]:

@@ -95,7 +95,7 @@ def _folder_beside(output: Path, recording: Recording) -> Path:
     return folder
 
 
-def _claim(folder: Path, handles: ExitStack) -> None:
+def _take_ownership(folder: Path, handles: ExitStack) -> None:
     """Show, for as long as we live, that somebody is going to collect this recording."""
     fd = os.open(folder / _OWNER_FILE, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     handles.callback(os.close, fd)
@@ -107,7 +107,7 @@ def _is_abandoned(folder: Path, handles: ExitStack) -> bool:
         fd = os.open(folder / _OWNER_FILE, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         handles.callback(os.close, fd)
         fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:  # it is claimed, or its maker does not claim
+    except OSError:  # its owner lives, or it was made without one
         return False
     return True
 
@@ -116,7 +116,7 @@ def _is_abandoned(folder: Path, handles: ExitStack) -> bool:
 def for_launch(output: Path, command: Sequence[str]) -> Iterator[Recording]:
     """Record a program that the block starts with the recording's `settings`."""
     with ExitStack() as handles, _recording(output, command) as recording:
-        _claim(_folder_beside(output, recording), handles)
+        _take_ownership(_folder_beside(output, recording), handles)
         yield recording
 
 
@@ -140,7 +140,7 @@ def _start(pid: int, recording: Recording, output: Path, handles: ExitStack) -> 
     else:
         ours, theirs = target_files.new_folder(pid, recording.files, handles)
         recording.folders.append(ours)
-    _claim(ours, handles)
+    _take_ownership(ours, handles)
     if ahead_ns := clock_ahead_ns(pid, "monotonic"):
         with open(ours / segments.CLOCK_FILE, "x") as clock:
             clock.write(str(ahead_ns))

@@ -12,7 +12,7 @@ from ckptscope.tracer.capture.meta import Module, TracedProcess
 from ckptscope.tracer.capture.records import Record, Tag
 
 if TYPE_CHECKING:
-    from ckptscope.tracer.elf import Instruction, ModuleFile, Rule
+    from ckptscope.tracer.elf import Instruction, ModuleFile, UnwindRule
 
 CALLER = struct.Struct("<3Q")  # return address, stack pointer, frame pointer
 STACK_WORD = struct.Struct("<2Q")  # address, value
@@ -21,7 +21,7 @@ MAX_FRAMES = 64
 T = TypeVar("T")
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     module: str | None  # None: no known module holds the address, which `offset` then is
     build_id: str | None
     offset: int  # of the return address
@@ -75,16 +75,16 @@ class Sites:
                 return ask(file, address - module["base"])
         return None
 
-    def _find_rule(self, pid: int, address: int) -> "Rule | None":
+    def _find_rule(self, pid: int, address: int) -> "UnwindRule | None":
         return self._ask(pid, address, lambda file, offset: file.rule(offset - 1))
 
-    def _find_site(self, pid: int, address: int) -> Site:
+    def _find_site(self, pid: int, address: int) -> CallSite:
         if not (module := self._module(pid, address)):
-            return Site(None, None, address, None)
+            return CallSite(None, None, address, None)
         offset = address - module["base"]
         function = self._ask(pid, address, lambda file, offset: file.function(offset - 1))
         name = f"{function[0]}+{offset - function[1]:#x}" if function else None
-        return Site(module["path"], module["build_id"], offset, name)
+        return CallSite(module["path"], module["build_id"], offset, name)
 
     def _find_instructions(self, pid: int, address: int) -> "list[Instruction]":
         return self._ask(pid, address, lambda file, offset: file.instructions(offset)) or []

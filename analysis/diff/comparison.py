@@ -11,7 +11,7 @@ import numpy as np
 from ckptscope.analysis.diff.fields import changed_fields
 from ckptscope.analysis.diff.order import Edit, edits, unedited
 from ckptscope.analysis.diff.pairing import pair_ranks
-from ckptscope.analysis.diff.sides import Integers, Shapes, Side, Stretch, ranks
+from ckptscope.analysis.diff.sides import Integers, PhaseCalls, Shapes, Side, ranks
 from ckptscope.analysis.distinct import paused_collector
 from ckptscope.analysis.outline import Outline
 from ckptscope.analysis.selection import EVERYTHING, Chosen, Names, Numbers, Selection
@@ -90,7 +90,7 @@ class _Comparer:
         self._sizes = np.array([shape.size for shape in self._shapes], np.int64)
         self._in_runs = np.array([shape.in_runs for shape in self._shapes], bool)
 
-    def _totals(self, calls: Stretch | None) -> dict[str, Totals]:
+    def _totals(self, calls: PhaseCalls | None) -> dict[str, Totals]:
         if not calls:
             return {}
         names, inverse = np.unique(self._name_numbers[calls.shapes], return_inverse=True)
@@ -106,11 +106,11 @@ class _Comparer:
             )
         )
 
-    def _sizes_by_name(self, calls: Stretch | None) -> Counter[tuple[str, int]]:
+    def _sizes_by_name(self, calls: PhaseCalls | None) -> Counter[tuple[str, int]]:
         shapes = calls.shapes if calls else np.zeros(0, np.int64)
         return Counter(zip(self._names[shapes].tolist(), self._sizes[shapes].tolist(), strict=True))
 
-    def _order(self, calls: Stretch) -> Integers:
+    def _order(self, calls: PhaseCalls) -> Integers:
         """A run of copies is one step."""
         shapes, names = calls.shapes, self._names[calls.shapes]
         repeats = np.append(False, self._in_runs[shapes[1:]] & (names[1:] == names[:-1]))
@@ -130,7 +130,7 @@ class _Comparer:
                 changes[key] = count + len(places), first
         return [FieldDiff(*key, *where) for key, where in changes.items()]
 
-    def phase(self, key: tuple[str, int], a: Stretch | None, b: Stretch | None) -> PhaseDiff:
+    def phase(self, key: tuple[str, int], a: PhaseCalls | None, b: PhaseCalls | None) -> PhaseDiff:
         order, fields, changed = [], [], set()
         if not (a and b and np.array_equal(a.shapes, b.shapes)):
             sizes = self._sizes_by_name(a).items() ^ self._sizes_by_name(b).items()

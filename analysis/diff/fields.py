@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptscope.decoders import symbols
-from ckptscope.decoders.call import Call, Payload
+from ckptscope.decoders.call import DecodedCall, Payload
 from ckptscope.decoders.masks import IDENTIFYING
 from ckptscope.decoders.render import used_items
 from ckptscope.nvheaders.table import Field, Table
@@ -92,7 +92,7 @@ class Flattener:
         value = None if data.type in _INCIDENTAL_TYPES else data.value
         return data.type, dict(self._walk(path, data.type, symbols.number, value))
 
-    def fields(self, call: Call) -> Fields:
+    def fields(self, call: DecodedCall) -> Fields:
         """Return the fields that are not zero, by their paths, spelled as `show` spells them."""
         if call.record.kind in (Kind.COPY, Kind.STEP):  # how they were shared out is timing
             return {}

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from ckptscope.analysis.diff.fields import Fields, Flattener
 from ckptscope.analysis.distinct import Distinct, read_ahead
 from ckptscope.analysis.selection import Chosen
-from ckptscope.decoders.call import Call
+from ckptscope.decoders.call import DecodedCall
 from ckptscope.decoders.phases import RUNNING
 from ckptscope.decoders.sizes import memory_bytes
 from ckptscope.nvheaders import tables
@@ -49,7 +49,7 @@ class Shapes:
         self.fields: list[Fields] = []
         self._numbers: dict[tuple[Shape, str], int] = {}
 
-    def number(self, call: Call, fields: Fields) -> int:
+    def number(self, call: DecodedCall, fields: Fields) -> int:
         in_runs = call.record.kind in (Kind.COPY, Kind.STEP)
         shape = Shape(call.name, call.failed, memory_bytes(call) or 0, in_runs)
         number = self._numbers.setdefault((shape, repr(fields)), len(self.shapes))
@@ -59,7 +59,7 @@ class Shapes:
         return number
 
 
-class Stretch(NamedTuple):
+class PhaseCalls(NamedTuple):
     """The calls of one process in one phase, in order."""
 
     side: Side
@@ -73,7 +73,7 @@ class Rank:
     pid: int
     command: list[str]
     # By the phase's name, and its number among the selected ones of that name.
-    stretches: dict[tuple[str, int], Stretch] = field(default_factory=dict)
+    stretches: dict[tuple[str, int], PhaseCalls] = field(default_factory=dict)
 
 
 def ranks(capture: CaptureFile, chosen: Chosen, shapes: Shapes) -> list[Rank]:
@@ -105,9 +105,9 @@ def ranks(capture: CaptureFile, chosen: Chosen, shapes: Shapes) -> list[Rank]:
         seen[phase.pid, phase.name] += 1
         side = Side(calls.shape[1], phase.pid, *place[1:], phase.duration_ns, phase.result)
         key = phase.name, seen[phase.pid, phase.name]
-        found[phase.pid].stretches[key] = Stretch(side, phase.start_ns, *calls)
+        found[phase.pid].stretches[key] = PhaseCalls(side, phase.start_ns, *calls)
     for index, pid in enumerate(outline.pids, len(outline.phases)):
         if chosen.selection.takes_running and pid in (chosen.selection.pids or [pid]):
             side = Side((calls := calls_of(index)).shape[1], pid, None, None, None, None)
-            found[pid].stretches[RUNNING, 1] = Stretch(side, 1 << 62, *calls)
+            found[pid].stretches[RUNNING, 1] = PhaseCalls(side, 1 << 62, *calls)
     return [rank for rank in found.values() if rank.stretches]

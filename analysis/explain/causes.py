@@ -98,7 +98,7 @@ class Scene:
         return f", against {spell(self.usual(measure))} in its siblings" if self.siblings else ""
 
 
-class Finding(NamedTuple):
+class Suspect(NamedTuple):
     kind: str
     evidence: str
 
@@ -112,27 +112,27 @@ def _threads(count: float) -> str:
     return f"{count:.0f} thread{'s' * (count != 1)}"
 
 
-def _kernel(scene: Scene) -> Finding:
+def _kernel(scene: Scene) -> Suspect:
     waited = text.duration(scene.costs.ns[Cost.KERNEL])
     against = scene.against(lambda costs: costs.ns[Cost.KERNEL], text.duration)
     also = "" if scene.cycle.mode == "stock" else ", and for the accelerator's background work"
-    return Finding(
+    return Suspect(
         "long_kernel", f"The lock took {waited}{against}. It waits for running kernels{also}."
     )
 
 
-def _faults(scene: Scene) -> Finding:
+def _faults(scene: Scene) -> Suspect:
     phase, spent_ns = scene.costs.phase, scene.costs.ns[Cost.FAULTS]
     verb = "Giving back" if phase.parts_ns["unmap"] > spent_ns / 2 else "Faulting in"
     memory = text.size(phase.staging_bytes)
     against = scene.against(lambda costs: costs.ns[Cost.FAULTS], text.duration)
     evidence = f"{verb} {memory} in the {scene.name} took {text.duration(spent_ns)}{against}."
     if not scene.is_stock and scene.huge_pages is False:
-        return Finding("no_huge_pages", f"{evidence} The process gets no transparent huge pages.")
-    return Finding("page_faults", evidence)
+        return Suspect("no_huge_pages", f"{evidence} The process gets no transparent huge pages.")
+    return Suspect("page_faults", evidence)
 
 
-def _stalls(scene: Scene) -> Finding:
+def _stalls(scene: Scene) -> Suspect:
     stalls, (fewest, most) = scene.costs.stalls, scene.costs.threads
     against = scene.against(lambda costs: costs.stalls.stalled, "{:.0f}".format)
     evidence = (
@@ -142,18 +142,18 @@ def _stalls(scene: Scene) -> Finding:
     )
     if fewest < most * 0.5:
         evidence += f" The copy shed workers, from {most} to {_threads(fewest)}."
-    return Finding("stalls", evidence)
+    return Suspect("stalls", evidence)
 
 
 def _rate(costs: Costs) -> float:
     return costs.phase.link_bytes * 1e9 / max(costs.ns[Cost.COPY], 1)
 
 
-def _copy(scene: Scene) -> Finding:
+def _copy(scene: Scene) -> Suspect:
     moved, threads = scene.costs.phase.link_bytes, scene.costs.threads[1]
     if scene.siblings and moved > 1.2 * scene.usual(lambda costs: costs.phase.link_bytes):
         against = scene.against(lambda costs: costs.phase.link_bytes, text.size)
-        return Finding("more_data", f"The {scene.name} moved {text.size(moved)}{against}.")
+        return Suspect("more_data", f"The {scene.name} moved {text.size(moved)}{against}.")
     evidence = f"The {scene.name} copied at {text.rate(_rate(scene.costs))} on {_threads(threads)}"
     if scene.siblings:
         usual_threads = scene.usual(lambda costs: costs.threads[1])
@@ -172,10 +172,10 @@ def _copy(scene: Scene) -> Finding:
             evidence += " With no kept copy, the transfer faults in its host memory as it goes."
     if kind == "few_cores" and scene.cores:
         evidence += f" The process could use {scene.cores} core{'s' * (scene.cores != 1)}."
-    return Finding(kind, evidence)
+    return Suspect(kind, evidence)
 
 
-def _calls(scene: Scene) -> Finding:
+def _calls(scene: Scene) -> Suspect:
     def total(name: str) -> Callable[[Costs], float]:
         return lambda costs: costs.calls[name].total_ns if name in costs.calls else 0
 
@@ -196,20 +196,20 @@ def _calls(scene: Scene) -> Finding:
         and (others_ns := lost_ns - found.total_ns + scene.usual(total(name))) > lost_ns / 4
     ):
         evidence += f" Its other calls lost {text.duration(others_ns)} together."
-    return Finding("slow_call", evidence)
+    return Suspect("slow_call", evidence)
 
 
-def _rest(scene: Scene) -> Finding:
+def _rest(scene: Scene) -> Suspect:
     spent, longest = scene.costs.ns[Cost.REST], scene.costs.longest_gap_ns
     against = scene.against(lambda costs: costs.ns[Cost.REST], text.duration)
-    return Finding(
+    return Suspect(
         "unknown",
         f"The {scene.name} spent {text.duration(spent)} between recorded calls{against}. "
         f"The longest gap was {text.duration(longest)}.",
     )
 
 
-FINDERS: dict[Cost, Callable[[Scene], Finding]] = {
+FINDERS: dict[Cost, Callable[[Scene], Suspect]] = {
     Cost.KERNEL: _kernel,
     Cost.FAULTS: _faults,
     Cost.STALLS: _stalls,

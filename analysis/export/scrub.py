@@ -12,7 +12,7 @@ import numpy as np
 
 from ckptscope.analysis.calls import calls
 from ckptscope.checkpoint.driver.protocol import MAX_PAIRS, REPLY
-from ckptscope.decoders.call import Call, Payload
+from ckptscope.decoders.call import DecodedCall, Payload
 from ckptscope.decoders.masks import IDENTIFYING, UUID_SIZE, Masks
 from ckptscope.decoders.names import ALLOC, CONTROL, XFER, Space, device_space
 from ckptscope.decoders.values import uuid_text
@@ -134,7 +134,7 @@ class _Scrubber:
         data = data[:size] if assumed else data
         return bytes(len(data)) if len(data) % size else self._masked(data, payload.type)
 
-    def _ioctl_part(self, call: Call, tag: int, data: bytes) -> bytes:
+    def _ioctl_part(self, call: DecodedCall, tag: int, data: bytes) -> bytes:
         r = call.record
         wrapped = r.request & 0xFF == XFER and device_space(r.path) == Space.ESCAPE
         if tag in (Tag.ARG_IN, Tag.ARG_OUT):
@@ -157,7 +157,7 @@ class _Scrubber:
             return self._part(data, None if unfilled else payload, False)
         return data if tag == Tag.CALLERS else b""
 
-    def _message(self, call: Call, data: bytes) -> bytes:
+    def _message(self, call: DecodedCall, data: bytes) -> bytes:
         """A command's tail is left-over memory, or settings for the shim."""
         fields = call.args.value if call.args and call.args.type is not None else None
         if fields is None:
@@ -166,7 +166,7 @@ class _Scrubber:
         uuids = (data[at : at + UUID_SIZE] for at in range(HEAD.size, end, UUID_SIZE))
         return (data[: HEAD.size] + b"".join(map(self._numbered, uuids))).ljust(len(data), b"\0")
 
-    def record(self, call: Call) -> Record:
+    def record(self, call: DecodedCall) -> Record:
         record, parts = call.record, {}
         for tag, data in record.parts.items():
             if record.kind == Kind.IOCTL:

@@ -86,7 +86,7 @@ def _staging_row(out: Breakdown, back: Breakdown) -> list[str]:
     ]
 
 
-def _staging_table(found: Comparison) -> summary.Table:
+def _staging_table(found: Comparison) -> summary.TextTable:
     header = [
         "mode",
         "size",
@@ -104,7 +104,7 @@ def _staging_table(found: Comparison) -> summary.Table:
         if mode.typical.phases.keys() >= set(MOVING)
         and not mode.typical.phases["restore"].direct.total
     ]
-    return summary.Table(header, rows)
+    return summary.TextTable(header, rows)
 
 
 def _slowest_sentence(slowest: Sequence[SlowCall]) -> list[str]:
@@ -115,7 +115,7 @@ def _slowest_sentence(slowest: Sequence[SlowCall]) -> list[str]:
     ]
 
 
-def _slowest_table(slowest: Sequence[SlowCall], of_job: bool) -> summary.Table:
+def _slowest_table(slowest: Sequence[SlowCall], of_job: bool) -> summary.TextTable:
     rows = [
         [
             call.name,
@@ -126,7 +126,7 @@ def _slowest_table(slowest: Sequence[SlowCall], of_job: bool) -> summary.Table:
         ]
         for call in slowest
     ]
-    return summary.Table(["call", "phase", "cycle", *["pid"] * of_job, "time"], rows, 3)
+    return summary.TextTable(["call", "phase", "cycle", *["pid"] * of_job, "time"], rows, 3)
 
 
 def _ioctls(found: Comparison) -> list[dict[str, Any]]:
@@ -154,8 +154,8 @@ def _ioctls(found: Comparison) -> list[dict[str, Any]]:
                 "runs": runs,
                 "count": round(sum(bar.calls for bar in group) / runs),
                 "time": text.duration(total_ns / runs),
-                "first": summary.Table(header, rows[:8]),
-                "more": summary.Table(header, rows[8:]),
+                "first": summary.TextTable(header, rows[:8]),
+                "more": summary.TextTable(header, rows[8:]),
             }
         )
     return sections

@@ -7,7 +7,7 @@ from ckptscope import text
 from ckptscope.analysis.breakdown import ALL_PARTS, MOVING
 from ckptscope.analysis.cycles import Comparison, Cycle
 from ckptscope.analysis.report import summary
-from ckptscope.analysis.report.summary import MODE_NAMES, PART_NAMES, Table
+from ckptscope.analysis.report.summary import MODE_NAMES, PART_NAMES, TextTable
 
 _SAME_SIZE = 0.1
 
@@ -21,7 +21,7 @@ def file_names(captures: Sequence[Comparison]) -> list[str]:
     return ["/".join(path.parts[-depth:]).replace("//", "/") for path in paths]
 
 
-class Entry(NamedTuple):
+class ModeOfCapture(NamedTuple):
     """The median cycle of one mode of one capture."""
 
     file: str
@@ -46,29 +46,29 @@ def troubles(captures: Sequence[Comparison]) -> list[str]:
     return said
 
 
-def entries(captures: Sequence[Comparison]) -> list[Entry]:
+def entries(captures: Sequence[Comparison]) -> list[ModeOfCapture]:
     """Return them mode by mode, or nothing unless at least two captures have a complete cycle."""
     named = [pair for pair in zip(file_names(captures), captures, strict=True) if pair[1].modes]
     if len(named) < 2:
         return []
     modes = dict.fromkeys(mode for _, found in named for mode in found.modes)
     return [
-        Entry(name, found, found.modes[mode].typical)
+        ModeOfCapture(name, found, found.modes[mode].typical)
         for mode in modes
         for name, found in named
         if mode in found.modes
     ]
 
 
-def _baseline(every: Sequence[Entry], entry: Entry) -> Entry | None:
+def _baseline(every: Sequence[ModeOfCapture], entry: ModeOfCapture) -> ModeOfCapture | None:
     """The first capture's entry of the same mode, or else its first. Its own entries have none."""
     firsts = {first.cycle.mode: first for first in every if first.found is every[0].found}
     return None if entry.found is every[0].found else firsts.get(entry.cycle.mode, every[0])
 
 
-def _pairs(every: Sequence[Entry]) -> list[list[tuple[Entry, Entry]]]:
+def _pairs(every: Sequence[ModeOfCapture]) -> list[list[tuple[ModeOfCapture, ModeOfCapture]]]:
     """Pair each later capture with the first: in each mode that they share, or by its last."""
-    by_capture: dict[int, list[tuple[Entry, Entry]]] = {}
+    by_capture: dict[int, list[tuple[ModeOfCapture, ModeOfCapture]]] = {}
     for new in every:
         if old := _baseline(every, new):
             by_capture.setdefault(id(new.found), []).append((old, new))
@@ -78,17 +78,17 @@ def _pairs(every: Sequence[Entry]) -> list[list[tuple[Entry, Entry]]]:
     ]
 
 
-def _ratio(old: Entry, new: Entry) -> float:
+def _ratio(old: ModeOfCapture, new: ModeOfCapture) -> float:
     return max(old.cycle.moving_ns, 1) / max(new.cycle.moving_ns, 1)
 
 
-def _how_fast(old: Entry, new: Entry) -> str:
+def _how_fast(old: ModeOfCapture, new: ModeOfCapture) -> str:
     ratio = _ratio(old, new)
     how = f"{ratio:.1f} times as fast" if ratio > 1 else f"{1 / ratio:.1f} times as slow"
     return "about as fast" if how.startswith("1.0 ") else how
 
 
-def headline(every: Sequence[Entry]) -> str:
+def headline(every: Sequence[ModeOfCapture]) -> str:
     sentences = []
     for pairs in _pairs(every):
         old, new = pairs[0]
@@ -103,7 +103,7 @@ def headline(every: Sequence[Entry]) -> str:
     return " ".join(sentences)
 
 
-def _largest_change(old: Entry, new: Entry) -> str:
+def _largest_change(old: ModeOfCapture, new: ModeOfCapture) -> str:
     before, after = summary.parts_of(old.cycle), summary.parts_of(new.cycle)
     part = max(ALL_PARTS, key=lambda name: abs(before[name] - after[name]))
     return (
@@ -112,7 +112,7 @@ def _largest_change(old: Entry, new: Entry) -> str:
     )
 
 
-def findings(every: Sequence[Entry]) -> list[str]:
+def findings(every: Sequence[ModeOfCapture]) -> list[str]:
     """Return what changed most in each pair, and what makes two captures unlike."""
     said = []
     for pairs in _pairs(every):
@@ -126,8 +126,8 @@ def findings(every: Sequence[Entry]) -> list[str]:
     return said
 
 
-def times_table(every: Sequence[Entry]) -> Table:
-    def against(entry: Entry) -> list[str]:
+def times_table(every: Sequence[ModeOfCapture]) -> TextTable:
+    def against(entry: ModeOfCapture) -> list[str]:
         old = _baseline(every, entry)
         return [f"{_ratio(old, entry):.1f}x", old.label] if old else ["", ""]
 
@@ -142,10 +142,10 @@ def times_table(every: Sequence[Entry]) -> Table:
         ]
         for entry in every
     ]
-    return Table(["capture", "mode", "size", *MOVING, "both", "speed-up", "against"], rows, 2)
+    return TextTable(["capture", "mode", "size", *MOVING, "both", "speed-up", "against"], rows, 2)
 
 
-def parts_table(every: Sequence[Entry]) -> Table:
+def parts_table(every: Sequence[ModeOfCapture]) -> TextTable:
     parts = [summary.parts_of(entry.cycle) for entry in every]
     shown = [part for part in ALL_PARTS if any(each[part] for each in parts)]
     rows = [
@@ -156,4 +156,4 @@ def parts_table(every: Sequence[Entry]) -> Table:
         ]
         for entry, mine in zip(every, parts, strict=True)
     ]
-    return Table(["capture", "mode", *(PART_NAMES[part] for part in shown)], rows, 2)
+    return TextTable(["capture", "mode", *(PART_NAMES[part] for part in shown)], rows, 2)

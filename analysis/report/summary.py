@@ -56,7 +56,7 @@ _HOW = {
 DATA_WORDS = {True: "verified", False: "WRONG", None: "not checked"}
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     text_columns: int = 1
@@ -183,7 +183,7 @@ def _rate(found: Comparison, cycle: Cycle, name: str) -> str:
     return text.rate(rate) + (f" ({rate / pinned:.0%})" if pinned else "")
 
 
-def modes_table(found: Comparison) -> Table:
+def modes_table(found: Comparison) -> TextTable:
     rows = []
     for mode in found.modes.values():
         totals, cycle = sorted(cycle.moving_ns / 1e9 for cycle in mode.cycles), mode.typical
@@ -203,7 +203,7 @@ def modes_table(found: Comparison) -> Table:
         )
     share = " (of link)" if "ceilings" in found.meta else ""
     header = ["mode", "runs", "median cycle", *MOVING, "both", "range", "speed-up"]
-    return Table([*header, f"out{share}", f"in{share}", "data"], rows)
+    return TextTable([*header, f"out{share}", f"in{share}", "data"], rows)
 
 
 def about_rates(found: Comparison) -> list[str]:
@@ -231,7 +231,7 @@ def shown_cycles(found: Comparison) -> list[Cycle]:
     return [mode.typical for mode in found.modes.values()] or found.cycles[-3:]
 
 
-def phases_table(found: Comparison) -> Table:
+def phases_table(found: Comparison) -> TextTable:
     phases = [(cycle, *item) for cycle in shown_cycles(found) for item in cycle.phases.items()]
     parts = [p for p in ALL_PARTS if p in PARTS or any(one.parts_ns.get(p) for *_, one in phases)]
     parts.sort(key="rest".__eq__)
@@ -245,12 +245,12 @@ def phases_table(found: Comparison) -> Table:
         ]
         for cycle, name, phase in phases
     ]
-    return Table(
+    return TextTable(
         ["mode", "phase", "total", *(PART_NAMES[p] for p in parts), "ioctl count"], rows, 2
     )
 
 
-def ranks_table(found: Comparison) -> Table:
+def ranks_table(found: Comparison) -> TextTable:
     """Return each rank of a job beside the whole. It has no rows for a single process."""
     rows = []
     if len({pid for cycle in found.cycles for pid in cycle.ranks}) > 1:
@@ -266,10 +266,10 @@ def ranks_table(found: Comparison) -> Table:
                 ]
                 for who, cycle in (ranks | {"the job": whole} if len(ranks) > 1 else ranks).items()
             ]
-    return Table(["mode", "pid", "size", *MOVING, "both"], rows, 2)
+    return TextTable(["mode", "pid", "size", *MOVING, "both"], rows, 2)
 
 
-def direct_table(found: Comparison) -> Table:
+def direct_table(found: Comparison) -> TextTable:
     """Return how much of its memory the direct path had to move."""
     rows = [
         [
@@ -287,10 +287,10 @@ def direct_table(found: Comparison) -> Table:
         if (direct := phase.direct).total
     ]
     header = ["mode", "phase", "direct path", "zeros", "unchanged", "moved", "staging path"]
-    return Table([*header, "flow rate"], rows, 2)
+    return TextTable([*header, "flow rate"], rows, 2)
 
 
-def cycles_table(found: Comparison, explained: Sequence[Explanation]) -> Table:
+def cycles_table(found: Comparison, explained: Sequence[Explanation]) -> TextTable:
     several = len({pid for cycle in found.cycles for pid in cycle.ranks}) > 1
     rows = [
         [
@@ -306,7 +306,7 @@ def cycles_table(found: Comparison, explained: Sequence[Explanation]) -> Table:
         for cycle, one in zip(found.cycles, explained, strict=True)
     ]
     header = ["cycle", "mode", *["pids"] * several, "stands out", "size", "lock", *MOVING, "both"]
-    return Table([*header, "data"], rows, 3 + several)
+    return TextTable([*header, "data"], rows, 3 + several)
 
 
 def remarks(found: Comparison) -> list[str]:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ckptscope.checkpoint.admission import gpuroom, hostroom, needs
+from ckptscope.checkpoint.doctor.examined import Examined
 from ckptscope.checkpoint.doctor.finding import Finding, blocked_by, blocker, ok, unknown
-from ckptscope.checkpoint.doctor.member import Member
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.host import cgroups, nvml, procfs
@@ -63,7 +63,7 @@ def _restore(clients: Sequence[Client], gpus: Sequence[nvml.Gpu]) -> Finding:
     return ok("gpu-memory", f"A restore fits{', by an estimate' if estimated else ''}.")
 
 
-def _refill(parked: Sequence[Member], gpus: Sequence[nvml.Gpu]) -> Iterator[Finding]:
+def _refill(parked: Sequence[Examined], gpus: Sequence[nvml.Gpu]) -> Iterator[Finding]:
     for gpu in gpus:
         away = sum(member.shim.direct.away.get(gpu.uuid, 0) for member in parked if member.shim)
         if away and gpu.free_bytes is not None:
@@ -74,7 +74,7 @@ def _refill(parked: Sequence[Member], gpus: Sequence[nvml.Gpu]) -> Iterator[Find
             yield ok("gpu-memory", detail) if fits else blocker("gpu-memory", detail, remedy)
 
 
-def examine(members: Sequence[Member], gpus: Sequence[nvml.Gpu]) -> Iterator[Finding]:
+def examine(members: Sequence[Examined], gpus: Sequence[nvml.Gpu]) -> Iterator[Finding]:
     if on_gpu := [member.client for member in members if member.is_on_gpu]:
         yield _host_memory(on_gpu, gpus)
         try:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ckptscope.checkpoint.doctor.examined import Examined
 from ckptscope.checkpoint.doctor.finding import Finding, ok, unknown, warning
-from ckptscope.checkpoint.doctor.member import Member
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.shim.status import DirectStatus, ShimStatus
 from ckptscope.text import duration, printable, size
@@ -68,7 +68,7 @@ def _direct(direct: DirectStatus) -> Iterator[Finding]:
         )
 
 
-def examine(member: Member) -> Iterator[Finding]:
+def examine(member: Examined) -> Iterator[Finding]:
     client, state, shim = member
     if client.backend == "api":
         detail = "The shim cannot be asked without the pipe."

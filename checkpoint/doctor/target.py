@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from ckptscope.checkpoint.admission import needs
 from ckptscope.checkpoint.doctor import forecast, holdings, machine, shim
+from ckptscope.checkpoint.doctor.examined import Examined
 from ckptscope.checkpoint.doctor.finding import Finding, blocker, ok, unknown, warning
-from ckptscope.checkpoint.doctor.member import Member
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.host import nvml, resources
@@ -15,7 +15,7 @@ from ckptscope.checkpoint.shim import channel, glance, orders
 _PATIENCE_S = 5.0
 
 
-def look_at(client: Client) -> Member:
+def look_at(client: Client) -> Examined:
     """Ask for its state, waiting a little for a step to end, and have its guard try itself out."""
     deadline = time.monotonic() + _PATIENCE_S
     while (seen := glance.glance(client)).state.is_passing and time.monotonic() < deadline:
@@ -26,10 +26,10 @@ def look_at(client: Client) -> Member:
         status = channel.ask_by(
             client, orders.SURVEY_GPUS, give_up=lambda: time.monotonic() > deadline
         )
-    return Member(client, seen.state, status)
+    return Examined(client, seen.state, status)
 
 
-def _state(member: Member) -> Finding:
+def _state(member: Examined) -> Finding:
     client, state, _ = member
     detail = f"Process {client.pid} is {state}, by the {client.backend} backend."
     if state in (State.RUNNING, State.CHECKPOINTED):
@@ -48,7 +48,7 @@ def _state(member: Member) -> Finding:
 
 
 def _mig(
-    member: Member, used: Sequence[nvml.Gpu], setups: dict[int, nvml.Setup]
+    member: Examined, used: Sequence[nvml.Gpu], setups: dict[int, nvml.Setup]
 ) -> Iterator[Finding]:
     if used and all(gpu.number in setups and setups[gpu.number].mig for gpu in used):
         yield blocker(
@@ -59,7 +59,7 @@ def _mig(
 
 
 def examine(
-    member: Member, gpus: Sequence[nvml.Gpu], setups: dict[int, nvml.Setup]
+    member: Examined, gpus: Sequence[nvml.Gpu], setups: dict[int, nvml.Setup]
 ) -> Iterator[Finding]:
     pid, image = member.client.pid, 0
     yield _state(member)

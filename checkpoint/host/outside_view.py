@@ -10,7 +10,7 @@ Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class OutsideView:
     nvidia_mappings: list[procfs.Mapping]
     anonymous: list[Span]  # writable mappings, in order
     descriptors: dict[int, str]
@@ -30,11 +30,11 @@ def _is_nvidia(path: str) -> bool:
     return device != name and (device.isdigit() or device.startswith(("ctl", "-uvm", "-cap")))
 
 
-def snapshot(pid: int) -> Snapshot:
+def snapshot(pid: int) -> OutsideView:
     mappings, gpus = procfs.mappings(pid), nvml.gpus()
     used = [gpu.used_by[pid] for gpu in gpus if pid in gpu.used_by]
     tasks = (procfs.stat(pid, tid) for tid in procfs.numbered(f"/proc/{pid}/task"))
-    return Snapshot(
+    return OutsideView(
         nvidia_mappings=[mapping for mapping in mappings if _is_nvidia(mapping.path)],
         anonymous=[(m.start, m.end) for m in mappings if not m.path and m.permissions == "rw-p"],
         descriptors=procfs.descriptors(pid),
@@ -56,7 +56,7 @@ def _uncovered(span: Span, others: Sequence[Span]) -> Iterator[Span]:
         yield at, end
 
 
-def largest_new_mapping(before: Snapshot, after: Snapshot) -> Span | None:
+def largest_new_mapping(before: OutsideView, after: OutsideView) -> Span | None:
     """By addresses and not by lines of /proc/PID/maps, in which neighbours merge."""
     new = (part for span in after.anonymous for part in _uncovered(span, before.anonymous))
     return max(new, key=lambda span: span[1] - span[0], default=None)

@@ -13,7 +13,7 @@ from ckptscope.errors import Error
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 
 
-class Shared(NamedTuple):
+class SharedFolder(NamedTuple):
     ours: Path
     theirs: str
 
@@ -45,7 +45,7 @@ def open_folder(pid: int, theirs: str, stack: ExitStack) -> Path:
 
 def new_folder(
     pid: int, files: Mapping[str, bytes], stack: ExitStack, executable: bool = False
-) -> Shared:
+) -> SharedFolder:
     """A private folder in the process's scratch space that holds `files` and belongs to it."""
     for scratch in _SCRATCH:
         with suppress(OSError):
@@ -57,7 +57,7 @@ def new_folder(
                 (folder / name).write_bytes(content)
                 os.chown(folder / name, _user(pid), -1)
             os.chown(folder, _user(pid), -1, follow_symlinks=False)
-            return Shared(parent / folder.name, f"{scratch}/{folder.name}")
+            return SharedFolder(parent / folder.name, f"{scratch}/{folder.name}")
     raise Error(
         f"Process {pid} has no folder among {', '.join(_SCRATCH)} that we can write to"
         f"{' and it can load code from' if executable else ''}. Mount one, or run as root."

@@ -22,7 +22,7 @@ from ckptscope.cli._output import note, print_json
 from ckptscope.cli._summary import print_summary, write_report
 from ckptscope.errors import UsageError
 from ckptscope.experiments.measure import cycle
-from ckptscope.experiments.measure.plan import DIRECT_MODES, STAGING_MODES, Plan
+from ckptscope.experiments.measure.plan import DIRECT_MODES, STAGING_MODES, CyclePlan
 from ckptscope.experiments.measure.program import Readiness
 from ckptscope.files import PAGE, check_output, is_stream
 from ckptscope.interrupts import treat_all_as_ctrl_c
@@ -49,7 +49,7 @@ def configure(parser: ArgumentParser) -> None:
     add(
         "--timeout",
         type=_arguments.whole_number(0),
-        default=Plan.lock_timeout_ms,
+        default=CyclePlan.lock_timeout_ms,
         metavar="MS",
         help="for the lock (default: %(default)s)",
     )
@@ -101,7 +101,7 @@ def _modes(args: Namespace, command: list[str]) -> tuple[str, ...]:
 
 
 def _drive(args: Namespace, command: list[str], output: Path) -> None:
-    plan = Plan(_modes(args, command), args.repeat or (3 if args.compare else 1), args.timeout)
+    plan = CyclePlan(_modes(args, command), args.repeat or (3 if args.compare else 1), args.timeout)
     if args.pid:
         cycle.of_processes(cuda_processes(args.pid, args.tree), plan, output, note)
     elif command:

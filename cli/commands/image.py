@@ -20,7 +20,7 @@ from ckptscope.cli._output import note, print_json, print_table
 from ckptscope.errors import UsageError
 from ckptscope.files import IMAGE, PLOT, check_output
 from ckptscope.image import values
-from ckptscope.image.base import Advance, Source
+from ckptscope.image.base import Advance, ImageSource
 from ckptscope.image.bounds import SOURCES
 from ckptscope.image.live import LiveImage
 from ckptscope.image.saved import SavedImage, save
@@ -78,7 +78,7 @@ def run(args: Namespace) -> int | None:
     return status
 
 
-def _open(args: Namespace) -> Source:
+def _open(args: Namespace) -> ImageSource:
     image = SavedImage(args.file) if args.file else LiveImage(args.pid)
     if not image.bounds.exact:
         note(f"The image's bounds are {SOURCES[image.bounds.source]}.")
@@ -86,7 +86,7 @@ def _open(args: Namespace) -> Source:
 
 
 @contextmanager
-def _progress(doing: str, image: Source) -> Iterator[Advance]:
+def _progress(doing: str, image: ImageSource) -> Iterator[Advance]:
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -99,7 +99,7 @@ def _progress(doing: str, image: Source) -> Iterator[Advance]:
         yield lambda step: bar.advance(task, step)
 
 
-def _json(image: Source, found: dict[str, Any]) -> None:
+def _json(image: ImageSource, found: dict[str, Any]) -> None:
     address, length, source = image.bounds
     print_json({"address": address, "bytes": length, "bounds": source, **found})
 
@@ -191,7 +191,7 @@ def _spelled(found: list[values.Value]) -> str:
     return " ".join(map(str, found))
 
 
-def _place(args: Namespace, image: Source) -> int:
+def _place(args: Namespace, image: ImageSource) -> int:
     return int(args.offset) if args.gpu_address is None else image.offset_of(args.gpu_address)
 
 

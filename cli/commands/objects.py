@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ckptscope import text
 from ckptscope.analysis.calls import first_start_ns
-from ckptscope.analysis.objects import END, Change, History, depth_first
+from ckptscope.analysis.objects import END, History, ObjectChange, depth_first
 from ckptscope.cli._arguments import add_json
 from ckptscope.cli._notices import reading
 from ckptscope.cli._output import note, print_json, print_table
@@ -50,7 +50,7 @@ def _when(moment: Moment | None, origin_ns: int) -> str:
     return f"{(moment.ns - origin_ns) / 1e9:.6f} {moment.phase}" if moment else ""
 
 
-def _print_changes(history: History, changes: list[Change], origin_ns: int) -> None:
+def _print_changes(history: History, changes: list[ObjectChange], origin_ns: int) -> None:
     rows = [
         (
             _when(moment, origin_ns),

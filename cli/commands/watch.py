@@ -12,7 +12,7 @@ from typing import Any
 from ckptscope import text
 from ckptscope.cli import _arguments
 from ckptscope.cli._output import note, print_json, print_table
-from ckptscope.experiments.measure.plan import Plan
+from ckptscope.experiments.measure.plan import CyclePlan
 from ckptscope.experiments.watch import Watched, watch
 from ckptscope.interrupts import treat_all_as_ctrl_c
 
@@ -33,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=_arguments.whole_number(0),
-        default=Plan.lock_timeout_ms,
+        default=CyclePlan.lock_timeout_ms,
         metavar="MS",
         help="for the lock (default: %(default)s)",
     )

@@ -10,7 +10,7 @@ from ckptscope.checkpoint.process import Process
 from ckptscope.checkpoint.shim import preload
 from ckptscope.checkpoint.shim.loans import Loans
 from ckptscope.errors import Error
-from ckptscope.experiments.measure.plan import Narrator, Plan, run_plan
+from ckptscope.experiments.measure.plan import CyclePlan, Narrator, run_plan
 from ckptscope.experiments.measure.program import Program, Readiness
 from ckptscope.experiments.measure.workload import Data, Workload, measure_ceilings
 from ckptscope.tracer import recording
@@ -27,13 +27,13 @@ def ceilings_if_possible(narrate: Narrator) -> Meta:
         return {}
 
 
-def _environment(recorded: recording.Recording, plan: Plan) -> dict[str, str]:
+def _environment(recorded: recording.Recording, plan: CyclePlan) -> dict[str, str]:
     direct = {"CKPTSCOPE_DIRECT": "1"} if plan.is_direct else {}
     return preload.environment(recorded.settings | direct)
 
 
 def of_workload(
-    length: int, plan: Plan, output: Path, narrate: Narrator, data: Data | None = None
+    length: int, plan: CyclePlan, output: Path, narrate: Narrator, data: Data | None = None
 ) -> None:
     """Cycle the built-in workload with `length` bytes of data, and check all of it each time."""
     with recording.for_launch(output, []) as recorded:
@@ -44,7 +44,7 @@ def of_workload(
             run_plan([workload.pid], plan, recorded, narrate, workload)
 
 
-def of_processes(pids: Sequence[int], plan: Plan, output: Path, narrate: Narrator) -> None:
+def of_processes(pids: Sequence[int], plan: CyclePlan, output: Path, narrate: Narrator) -> None:
     """Cycle running processes together."""
     for pid in pids:
         if (state := Process(pid).state()) != "running":
@@ -58,7 +58,7 @@ def of_program(
     command: Sequence[str],
     ready: Readiness,
     then: str,
-    plan: Plan,
+    plan: CyclePlan,
     output: Path,
     narrate: Narrator,
 ) -> None:

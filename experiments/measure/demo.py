@@ -6,7 +6,7 @@ from pathlib import Path
 from ckptscope.checkpoint.host import nvml
 from ckptscope.experiments.measure import cycle
 from ckptscope.experiments.measure.cuda import NoGpu
-from ckptscope.experiments.measure.plan import DIRECT_MODES, STAGING_MODES, Narrator, Plan
+from ckptscope.experiments.measure.plan import DIRECT_MODES, STAGING_MODES, CyclePlan, Narrator
 from ckptscope.experiments.measure.workload import Data
 from ckptscope.files import CAPTURE, replacing
 from ckptscope.text import GIB
@@ -21,7 +21,7 @@ def capture(output: Path, narrate: Narrator) -> bool:
     free = [gpu.free_bytes for gpu in nvml.gpus() if gpu.free_bytes is not None]
     size = min(_LARGEST, min(free, default=4 * GIB) // 4)
     try:
-        cycle.of_workload(size, Plan(STAGING_MODES + DIRECT_MODES, 3), output, narrate, _DATA)
+        cycle.of_workload(size, CyclePlan(STAGING_MODES + DIRECT_MODES, 3), output, narrate, _DATA)
     except NoGpu:
         with replacing(output, CAPTURE) as copy, RECORDING.open("rb") as recorded:
             shutil.copyfileobj(recorded, copy)

@@ -29,7 +29,7 @@ _FOLLOWS = {"kept": "fast", "direct-kept": "direct"}
 
 
 @dataclass(frozen=True)
-class Plan:
+class CyclePlan:
     """The cycles to run: `repeat` rounds of `modes`."""
 
     modes: Sequence[str] = ("stock",)
@@ -42,7 +42,7 @@ class Plan:
         return any(mode in DIRECT_MODES for mode in self.modes)
 
 
-def _possible_modes(plan: Plan, shims: Sequence[ShimStatus], narrate: Narrator) -> list[str]:
+def _possible_modes(plan: CyclePlan, shims: Sequence[ShimStatus], narrate: Narrator) -> list[str]:
     if not plan.is_direct or any(map(has_direct_path, shims)):
         return list(plan.modes)
     started_with_it = [shim.direct for shim in shims if shim.direct.enabled]
@@ -99,7 +99,7 @@ def cycle_note(pids: Sequence[int], mode: str, start_ns: int, verified: bool | N
 
 
 def _one_cycle(
-    pids: Sequence[int], mode: str, plan: Plan, narrate: Narrator, workload: Workload | None
+    pids: Sequence[int], mode: str, plan: CyclePlan, narrate: Narrator, workload: Workload | None
 ) -> tuple[CycleNote, int]:
     """Return the cycle's note, and how many of the workload's words were wrong after it."""
     if workload:
@@ -113,7 +113,7 @@ def _one_cycle(
 
 def run_plan(
     pids: Sequence[int],
-    plan: Plan,
+    plan: CyclePlan,
     recorded: Recording,
     narrate: Narrator,
     workload: Workload | None = None,

@@ -20,7 +20,7 @@ from ckptscope.checkpoint.shim.attach import shim_status
 from ckptscope.checkpoint.shim.options import Options
 from ckptscope.errors import Error, UsageError
 from ckptscope.experiments.measure.driving import one_cycle
-from ckptscope.experiments.measure.plan import DIRECT_MODES, Narrator, Plan, cycle_note
+from ckptscope.experiments.measure.plan import DIRECT_MODES, CyclePlan, Narrator, cycle_note
 from ckptscope.experiments.measure.workload import Data, Workload, measure_ceilings
 from ckptscope.tracer import recording
 from ckptscope.tracer.capture.meta import CycleNote
@@ -66,7 +66,7 @@ class Grid:
                 yield size, cores, mode
 
 
-class Cost(NamedTuple):
+class HostCost(NamedTuple):
     cpu_s: float
     peak_bytes: int
     verified: bool | None
@@ -90,7 +90,7 @@ def confine(pid: int, cores: int) -> None:
 
 
 def _cycle(pid: int) -> None:
-    one_cycle(Process(pid), Plan.lock_timeout_ms, lambda _: None)
+    one_cycle(Process(pid), CyclePlan.lock_timeout_ms, lambda _: None)
 
 
 def _set_up(workload: Workload, mode: str, zero_share: float | None) -> None:
@@ -116,7 +116,7 @@ def _check_accelerated(note: CycleNote, size: int, mode: str) -> None:
         raise Error(f"A {mode} cycle of {text.size(size)} was not accelerated: {why_not}.")
 
 
-def measure(workload: Workload, size: int, mode: str, zero_share: float | None = None) -> Cost:
+def measure(workload: Workload, size: int, mode: str, zero_share: float | None = None) -> HostCost:
     """Run one cycle. Its cost includes preparing before it, and the background work after it."""
     pid, recipe = workload.pid, RECIPES[mode]
     unburdened = procfs.memory_bytes(pid, "VmRSS")
@@ -138,7 +138,7 @@ def measure(workload: Workload, size: int, mode: str, zero_share: float | None =
         raise Error(f"Verification failed: {wrong} words were wrong after a {mode} cycle.")
     if recipe.warmed:
         prepare.drop_buffer(pid)
-    return Cost(cpu_s, max(peak, 0), note["verified"], note)
+    return HostCost(cpu_s, max(peak, 0), note["verified"], note)
 
 
 def _environment(recorded: recording.Recording, modes: set[str]) -> dict[str, str]:

@@ -15,12 +15,12 @@ from ckptscope.checkpoint.process import Process
 from ckptscope.checkpoint.shim import channel, preload
 from ckptscope.errors import Error
 from ckptscope.experiments.measure.driving import Narrator, one_cycle
-from ckptscope.experiments.measure.plan import Plan
+from ckptscope.experiments.measure.plan import CyclePlan
 from ckptscope.experiments.measure.workload import Workload
 from ckptscope.experiments.protocol import clients, findings, toggle
 from ckptscope.experiments.protocol.findings import Findings
 from ckptscope.experiments.protocol.inference import infer
-from ckptscope.experiments.protocol.steps import META_KEY, VERSION, Session, Step, heard
+from ckptscope.experiments.protocol.steps import META_KEY, VERSION, Probe, Session, heard
 from ckptscope.text import MIB
 from ckptscope.tracer import recording, segments
 from ckptscope.tracer.capture.reader import CaptureFile
@@ -30,12 +30,12 @@ _TIMEOUTS_MS = (1234, 0x12345678)  # the second has a different value in every b
 _MADE_UP = [bytes(range(first, first + 16)).hex() for first in (0x10, 0x30, 0x50, 0x70)]
 
 
-def _script(with_toggle: bool) -> Iterator[Step]:
+def _script(with_toggle: bool) -> Iterator[Probe]:
     """Every verb, each argument with at least two values, and the state asked in every state."""
 
-    def step(verb: str, state: str, **changes: Any) -> Step:
+    def step(verb: str, state: str, **changes: Any) -> Probe:
         plain = {"timeout_ms": 0, "pairs": [], "in_wrong_state": False, "start_ns": 0, "end_ns": 0}
-        return cast(Step, {"verb": verb, "state": state, **plain, **changes})
+        return cast(Probe, {"verb": verb, "state": state, **plain, **changes})
 
     same_gpus = [[uuid_bytes(gpu.uuid).hex()] * 2 for gpu in nvml.gpus() if gpu.uuid]
     yield step("state", "running")
@@ -85,7 +85,7 @@ def _environment(settings: dict[str, str]) -> dict[str, str]:
     return {k: v for k, v in preload.environment(settings).items() if k not in inherited}
 
 
-def _taken(step: Step, client: clients.Client, pid: int) -> Step:
+def _taken(step: Probe, client: clients.Client, pid: int) -> Probe:
     step["start_ns"] = time.monotonic_ns()
     succeeded = client(pid, step)
     step["end_ns"] = time.monotonic_ns()
@@ -134,7 +134,7 @@ def fast_cycle(progress: Narrator) -> FastCycle:
     with Workload(_environment({"CKPTSCOPE_FAST": "1"})) as workload:
         workload.resize(WORKLOAD_BYTES)
         workload.refill()
-        one_cycle(Process(workload.pid, backend="pipe"), Plan.lock_timeout_ms, progress)
+        one_cycle(Process(workload.pid, backend="pipe"), CyclePlan.lock_timeout_ms, progress)
         shim = channel.ask(workload.pid)
         outcomes = list(shim.outcomes.values()) if shim else []
         reasons = [outcome.why_not for outcome in outcomes] or ["the shim did not answer"]

@@ -10,13 +10,13 @@ from pathlib import Path
 from ckptscope.checkpoint.driver import c_api
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.errors import Error
-from ckptscope.experiments.protocol.steps import Step
+from ckptscope.experiments.protocol.steps import Probe
 
 PATIENCE_S = 60.0
-Client = Callable[[int, Step], bool]
+Client = Callable[[int, Probe], bool]
 
 
-def through_api(pid: int, step: Step) -> bool:
+def through_api(pid: int, step: Probe) -> bool:
     deadline = time.monotonic() + PATIENCE_S
 
     def give_up() -> bool:
@@ -28,7 +28,7 @@ def through_api(pid: int, step: Step) -> bool:
     return c_api.act(pid, Action[step["verb"].upper()], step["timeout_ms"], pairs, give_up)[0] == 0
 
 
-def _arguments(step: Step) -> list[str]:
+def _arguments(step: Probe) -> list[str]:
     verb = step["verb"]
     words = {"state": ["--get-state"], "toggle": ["--toggle"]}.get(verb, ["--action", verb])
     if step["timeout_ms"]:
@@ -48,7 +48,7 @@ def through_utility(name: str) -> Client:
             "Name NVIDIA's, or leave --utility out."
         )
 
-    def client(pid: int, step: Step) -> bool:
+    def client(pid: int, step: Probe) -> bool:
         command = [path, *_arguments(step), "--pid", str(pid)]
         try:
             return subprocess.run(command, capture_output=True, timeout=PATIENCE_S).returncode == 0

@@ -97,7 +97,7 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Need:
+class Requirement:
     """What one feature needs. Each thing is there (True), missing (False) or unknown (None)."""
 
     feature: str
@@ -105,7 +105,7 @@ class Need:
     items: dict[str, bool | None]
 
     @classmethod
-    def of(cls, feature: str, items: dict[str, bool | None]) -> "Need":
+    def of(cls, feature: str, items: dict[str, bool | None]) -> "Requirement":
         found = set(items.values())
         return cls(feature, False if False in found else None if None in found else True, items)
 
@@ -118,7 +118,7 @@ class Inspection:
     build_id: str | None
     machine: str
     known_branch: bool | None  # whether the pipe is used without a `protocol check`
-    needs: dict[str, Need]
+    needs: dict[str, Requirement]
     unknown: dict[str, str]
     warnings: list[str]
 
@@ -142,15 +142,15 @@ def inspect(path: Path) -> Inspection:
     with open_libcuda(path) as library:
         slots = library.import_slots()
         needs = {
-            "imports": Need.of(
+            "imports": Requirement.of(
                 "tracing and the accelerator",
                 {group: not slots.isdisjoint(group.split(" or ")) for group in IMPORTS},
             ),
-            "checkpoint_api": Need.of(
+            "checkpoint_api": Requirement.of(
                 "the api backend", {name: name in library.exports for name in CHECKPOINT_API}
             ),
-            "stubs": Need.of("the direct path", _stubs(library)),
-            "driver_api": Need.of(
+            "stubs": Requirement.of("the direct path", _stubs(library)),
+            "driver_api": Requirement.of(
                 "the direct path",
                 {name: name in library.exports for name in (*CALLED, *CALLED_BY_SNAPSHOTS)},
             ),

@@ -15,7 +15,7 @@ VERSION = 1
 ACTIONS = ("lock", "checkpoint", "restore", "unlock")
 
 
-class Step(TypedDict):
+class Probe(TypedDict):
     verb: str  # state, toggle, or one of ACTIONS
     timeout_ms: int
     pairs: list[list[str]]  # old and new UUID, in hex
@@ -34,13 +34,13 @@ class Session(TypedDict):
     tid: int
     thread_name: str
     named_pipes: list[str]  # what the descriptors in the thread's name lead to
-    steps: list[Step]
+    steps: list[Probe]
     probed_toggle: NotRequired[int | None]
 
 
 @dataclass
 class Heard:
-    step: Step
+    step: Probe
     exchanges: list[Exchange]
 
     @property

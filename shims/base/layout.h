@@ -1,4 +1,4 @@
-/* Everything the shim shares with Python. tests/shims/test_layout.py compares the two sides. */
+/* Everything the shim shares with Python. tests/shims/base/test_layout.py compares the two. */
 #pragma once
 #include <stdatomic.h>
 #include <stdint.h>

@@ -1,5 +1,5 @@
 /* The few calls to the resource manager (RM) that the guard makes. Their layouts are the same in
- * every driver that has a table in nvheaders/data, which tests/shims/test_guard_abi.py checks. */
+ * every driver that has a table in nvheaders/data, which tests/shims/guard/ checks. */
 #pragma once
 #include <stdint.h>
 

@@ -151,7 +151,7 @@ void segment_close(void) {
  * A child that goes on to use the GPU gets a segment of its own. */
 void segment_forget(void) { segment.users = 0; }
 
-/* A row is claimed by storing its size, so a kill never leaves a hole of unknown length. */
+/* A row is reserved by storing its size, so a kill never leaves a hole of unknown length. */
 struct row *segment_append(size_t room) {
     struct segment_header *header = segment.header;
     uint32_t size = (uint32_t)(sizeof(struct row) + room);
@@ -163,9 +163,9 @@ struct row *segment_append(size_t room) {
         }
         struct row *row = (struct row *)(segment.views[view_for(tail + size)] + tail);
         uint32_t found = 0;
-        bool claimed = atomic_compare_exchange_strong(&row->size, &found, size);
-        atomic_compare_exchange_strong(&header->tail, &tail, tail + (claimed ? size : found));
-        if (claimed) {
+        bool reserved = atomic_compare_exchange_strong(&row->size, &found, size);
+        atomic_compare_exchange_strong(&header->tail, &tail, tail + (reserved ? size : found));
+        if (reserved) {
             row->pid = header->pid;
             return row;
         }

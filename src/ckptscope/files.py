@@ -14,7 +14,7 @@ _MOST_LINKS = 40  # as in the kernel
 _TEMPORARY = ".ckptscope-"
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     """A kind of file, known by how it starts or, failing that, by the end of its name."""
 
     name: str
@@ -22,13 +22,13 @@ class Kind(NamedTuple):
     suffixes: tuple[str, ...]
 
 
-CAPTURE = Kind("a capture", (b"CKPTSCOP",), (".ckpt",))
-IMAGE = Kind("a saved image", (b"CKPTIMAG",), (".img",))
-PAGE = Kind("a web page", (b"<!doctype html", b"<!DOCTYPE html"), (".html", ".htm"))
-PLOT = Kind("a picture", (b"\x89PNG", b"%PDF"), (".png", ".svg", ".pdf"))
-JSON = Kind("a JSON file", (b'{"',), (".json", ".jsonl", ".gz", ".xz"))
-PARQUET = Kind("a Parquet file", (b"PAR1",), (".parquet",))
-CSV = Kind("a CSV file", (), (".csv",))
+CAPTURE = FileKind("a capture", (b"CKPTSCOP",), (".ckpt",))
+IMAGE = FileKind("a saved image", (b"CKPTIMAG",), (".img",))
+PAGE = FileKind("a web page", (b"<!doctype html", b"<!DOCTYPE html"), (".html", ".htm"))
+PLOT = FileKind("a picture", (b"\x89PNG", b"%PDF"), (".png", ".svg", ".pdf"))
+JSON = FileKind("a JSON file", (b'{"',), (".json", ".jsonl", ".gz", ".xz"))
+PARQUET = FileKind("a Parquet file", (b"PAR1",), (".parquet",))
+CSV = FileKind("a CSV file", (), (".csv",))
 _KINDS = (CAPTURE, IMAGE, PAGE, PLOT, JSON, PARQUET)
 
 
@@ -50,7 +50,7 @@ def is_stream(path: Path) -> bool:
     return path.exists() and (not path.is_file() or _our_descriptor(path) is not None)
 
 
-def _other_kind(path: Path, kind: Kind) -> str | None:
+def _other_kind(path: Path, kind: FileKind) -> str | None:
     """Say what the file is, if it exists and is not of that kind. An empty file is of any."""
     start = b"?"
     try:
@@ -68,7 +68,7 @@ def _other_kind(path: Path, kind: Kind) -> str | None:
     return None if path.suffix.lower() in kind.suffixes else f"it exists and is not {kind.name}"
 
 
-def check_output(path: Path, *inputs: Path, kind: Kind | None = None) -> None:
+def check_output(path: Path, *inputs: Path, kind: FileKind | None = None) -> None:
     """Refuse, before any work is done, an output that cannot be written or must not be.
 
     That is one of the `inputs`, or an existing file that is not of the `kind` to be written.
@@ -115,7 +115,7 @@ def _new_file(target: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def replacing(path: Path, kind: Kind | None = None) -> Iterator[BinaryIO]:
+def replacing(path: Path, kind: FileKind | None = None) -> Iterator[BinaryIO]:
     """Give a file, private to its owner, that takes the place of `path` if the block succeeds."""
     check_output(path, kind=kind)
     if not is_stream(path):

@@ -19,7 +19,7 @@ _START = struct.Struct("<8sI")
 _FRAME = struct.Struct("<4sI")  # tag and packed length; zlib's own checksum covers the body
 
 
-class Damaged(Exception):
+class BrokenFrame(Exception):
     """The frames end here; what came before is good. The message completes "The file ..."."""
 
 
@@ -56,9 +56,9 @@ def _unpack(packed: bytes) -> bytes:
     try:
         body = inflater.decompress(packed, MAX_FRAME + 1)
     except zlib.error:
-        raise Damaged("is damaged") from None
+        raise BrokenFrame("is damaged") from None
     if not inflater.eof or len(body) > MAX_FRAME:
-        raise Damaged("is damaged")
+        raise BrokenFrame("is damaged")
     return body
 
 
@@ -70,13 +70,13 @@ def read_frames(file: BinaryIO, wanted: Container[bytes]) -> Iterator[tuple[byte
         file.seek(position)
         header = file.read(_FRAME.size)
         if len(header) < _FRAME.size:
-            raise Damaged("was cut short")
+            raise BrokenFrame("was cut short")
         tag, length = _FRAME.unpack(header)
         if length > MAX_FRAME or not tag.isupper():
-            raise Damaged("is damaged")
+            raise BrokenFrame("is damaged")
         position += _FRAME.size + length
         if position > size:
-            raise Damaged("was cut short")
+            raise BrokenFrame("was cut short")
         if tag == END:
             return
         if tag in wanted:

@@ -68,7 +68,7 @@ class CaptureFile:
         try:
             with self.path.open("rb") as file:
                 yield from frames.read_frames(file, wanted)
-        except frames.Damaged as damage:
+        except frames.BrokenFrame as damage:
             self.damage = str(damage)
 
     def _read_description(self) -> None:

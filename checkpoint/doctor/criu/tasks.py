@@ -37,7 +37,7 @@ _PTY_MAJOR = 136
 _OTHER_TERMINALS = (3, 4, 188, 204)
 
 
-class Place(NamedTuple):
+class SessionPlace(NamedTuple):
     """Where a process stands among sessions and jobs."""
 
     parent: int
@@ -46,9 +46,9 @@ class Place(NamedTuple):
     terminal: int  # the device number of the controlling one, or 0
 
 
-def place(pid: int) -> Place | None:
+def place(pid: int) -> SessionPlace | None:
     fields = procfs.read(f"/proc/{pid}/stat").rpartition(")")[2].split()
-    return Place(*map(int, fields[1:5])) if fields else None
+    return SessionPlace(*map(int, fields[1:5])) if fields else None
 
 
 def has_other_namespace(pid: int, other: int, kind: str) -> bool:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ckptscope.checkpoint.host.outside_view import Snapshot, largest_new_mapping
+from ckptscope.checkpoint.host.outside_view import OutsideView, largest_new_mapping
 from support.standin import MIB
 
 
@@ -34,7 +34,7 @@ def test_the_table_and_a_failed_checkpoint_both_leave_it_running(world):
 
 def test_a_new_mapping_is_told_from_the_neighbours_it_merged_with():
     def seen(*spans):
-        return Snapshot([], list(spans), {}, 0, [], None, None)
+        return OutsideView([], list(spans), {}, 0, [], None, None)
 
     assert largest_new_mapping(seen((0, 90), (95, 99)), seen((0, 99), (200, 202))) == (90, 95)
     assert largest_new_mapping(seen((0, 90)), seen((10, 20))) is None

@@ -1,33 +1,16 @@
 """Three real Ray nodes on this machine. One test, since a cluster takes long to start."""
 
 import http.client
-import json
 import os
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from ckptscope import Job
 from support import ray_cluster
 from support.gateway import is_gone, kill_servers, model, text_of
-from support.operating import actions, start_several, states
 from support.standin import wait_for
-from support.trees import Launcher
-
-DRIVER = """
-import json, sys, ray, ckptscope
-from ckptscope.cluster import ClusterJob
-ray.init(sys.argv[1], logging_level="error", log_to_driver=False)
-job = ClusterJob(json.loads(sys.argv[2]), tree=True)
-for line in sys.stdin:
-    try:
-        print("done on", len(getattr(job, line.strip())()), flush=True)
-    except ckptscope.Error as error:
-        print(type(error).__name__, repr(str(error)), flush=True)
-"""
 
 pytestmark = [ray_cluster.needs_ray, pytest.mark.timeout(400)]
 
@@ -41,8 +24,7 @@ def cluster(world):
         kill_servers(Path(home))
 
 
-def test_a_cluster_runs_jobs_and_serves_through_the_loss_of_a_node(world, cluster, serve, tmp_path):
-    check_a_job_on_two_nodes(world, cluster)
+def test_a_cluster_serves_through_the_loss_of_a_node(world, cluster, serve, tmp_path):
     models = {name: model(4, ttl=ttl) for name, ttl in zip("abc", (0.1, 0, 0), strict=True)}
     for settings in models.values():
         settings["concurrency"] = 1
@@ -50,43 +32,6 @@ def test_a_cluster_runs_jobs_and_serves_through_the_loss_of_a_node(world, cluste
     wait_for(lambda: len(gateway.ask("/status")["nodes"]) == 3, 120)
     check_replicas_reloads_and_a_hand_over(gateway, cluster, models, tmp_path / "on")
     check_serving(gateway, cluster, tmp_path / "go")
-
-
-def check_a_job_on_two_nodes(world, cluster):
-    first, second = targets = start_several(world, 2)
-    tree = Launcher(world, 1)
-    pids = {cluster.nodes[1]["id"]: [first.pid, tree.pid], cluster.nodes[2]["id"]: [second.pid]}
-    driver = world.popen(
-        [sys.executable, "-c", DRIVER, cluster.address, json.dumps(pids)], cluster.env
-    )
-
-    def ask(operation):
-        print(operation, file=driver.stdin, flush=True)
-        return driver.stdout.readline().strip()
-
-    world.set("result", 1)
-    world.faults("fail-lock", pid=second.pid)
-    assert ask("suspend").startswith(f"DriverError 'On node {cluster.nodes[2]['id'][:8]}: ")
-    assert actions(world, first) == ["lock", "unlock"] and states(*targets) == ["running"] * 2
-
-    # A process joins on one node, while the other node is still checkpointing.
-    world.faults("hold-checkpoint", pid=second.pid)
-    print("suspend", file=driver.stdin, flush=True)
-    world.holding()
-    wait_for(lambda: Job(tree.workers).state() == "checkpointed")
-    tree.add()
-    world.faults(pid=second.pid)
-    assert driver.stdout.readline() == "done on 2\n" and states(*targets) == ["checkpointed"] * 2
-    assert Job(tree.workers).state() == "checkpointed"
-    assert ask("resume") == "done on 2" and first.intact() and second.intact()
-
-    world.faults("hold-lock", pid=second.pid)  # and meanwhile the job's owner is killed
-    print("suspend", file=driver.stdin, flush=True)
-    wait_for(lambda: states(first) == ["locked"])
-    driver.kill()
-    wait_for(lambda: states(first) == ["running"], 60)
-    world.faults(pid=second.pid)
-    wait_for(lambda: states(second) == ["running"], 60)
 
 
 def check_replicas_reloads_and_a_hand_over(gateway, cluster, models, go):

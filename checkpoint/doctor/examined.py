@@ -7,7 +7,7 @@ from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.shim.status import ShimStatus
 
 
-class Member(NamedTuple):
+class Examined(NamedTuple):
     client: Client
     state: State
     shim: ShimStatus | None
