@@ -158,7 +158,12 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
         pinned = _put_on_disk(transition, stored, progress)
         members = [_member(folder, pid, pinned.get(pid, ""), draft) for pid in pids]
         here, command = machine.describe(_gpu_bytes(clients)), procfs.command_line(root)
-        with watching("Saving the processes", lambda: _folder_bytes(draft), progress):
+        with (
+            watching("Saving the processes", lambda: _folder_bytes(draft), progress),
+            ExitStack() as quiet,
+        ):
+            for pid in pinned:
+                quiet.enter_context(store.unwatched(pid))
             dump = dumping.dump(criu, root, draft, wishes.stop, **transition.delegate())
         roster.refuse_newcomers(transition.members)
         needed = _needed_files(draft, dump.held)

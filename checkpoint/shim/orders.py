@@ -75,6 +75,11 @@ def store_choose(folder: str) -> Order:
     return Order("STORE_CHOOSE", folder)
 
 
+def store_watch(watching: bool) -> Order:
+    """Say whether a dump by CRIU is to make the image's pin stay, as it does by default."""
+    return Order("STORE_WATCH", str(int(watching)))
+
+
 def store_moved_to(folder: str) -> Order:
     """Say where the store with the process's image is now."""
     return Order("STORE_MOVED_TO", folder)

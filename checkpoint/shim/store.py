@@ -4,7 +4,8 @@ A folder is named as the process sees it.
 """
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from ckptscope.checkpoint.errors import NoRoom, Refused
 from ckptscope.checkpoint.shim import channel, orders
@@ -106,3 +107,18 @@ def rehome(pid: int, folder: str, is_prefetched: bool) -> None:
     `is_prefetched` says that somebody is reading its chunks into the page cache.
     """
     _order("find", pid, orders.store_moved_to(folder), *[orders.STORE_PREFETCHED] * is_prefetched)
+
+
+@contextmanager
+def unwatched(pid: int) -> Iterator[None]:
+    """A dump during the block leaves no pin behind. It is for a snapshot, which has its own."""
+
+    def watch(watching: bool) -> None:
+        with suppress(Error, OSError):  # at worst a pin stays; and an older shim never watches
+            channel.ask(pid, orders.store_watch(watching))
+
+    watch(False)
+    try:
+        yield
+    finally:
+        watch(True)

@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "store/folder.h"
 #include "store/trouble.h"
+#include "store/witness.h"
 
 static struct {
     char chosen[PATH_ROOM];
@@ -74,8 +75,25 @@ static void drop_entries(void) {
     *image.manifest = 0;
 }
 
+static bool write_manifest(void);
+
+/* The pin stays whether or not it can be marked. */
+static void keep_for_dump(void) {
+    struct key key;
+    image.dumped = true;
+    if (folder_open(image.home, &key)) write_manifest();
+    folder_close();
+    trouble_clear();
+}
+
+void image_watch(bool watching) {
+    if (watching && image.held && !image.dumped) witness_post();
+    else if (!watching && witness_dismiss() && manifest_is_ours()) keep_for_dump();
+}
+
 void image_release(void) {
     char path[PATH_ROOM + FILE_NAME_ROOM];
+    image_watch(false);
     if (*image.manifest && !image.dumped && manifest_is_ours()) {
         struct text text = TEXT(path);
         put(&text, image.home);
@@ -170,6 +188,7 @@ bool image_end(bool complete) {
         /* What no manifest names may be swept away once the lock is gone. */
         if (image.writing) image.count = image.pinned;
         folder_close();
+        if (image.writing) image_watch(true);
         image.writing = false;
     }
     return !in_trouble();
@@ -186,6 +205,7 @@ void image_put_status(struct text *out) {
 
 void image_forget(void) {
     folder_forget();
+    witness_dismiss();
     image.room = 0; /* another thread may have been moving the list */
     drop_entries();
     atomic_flag_clear(&image.adding);

@@ -22,6 +22,9 @@ bool image_end(bool complete);
 /* Any thread: the image relies on this chunk, which the store had or has just been given. */
 bool image_add(const struct entry *entry, bool written);
 
+/* While it watches, as it does once it is written, a dump by CRIU makes its pin stay. */
+void image_watch(bool watching);
+
 /* All of it is back on the GPU. */
 void image_release(void);
 

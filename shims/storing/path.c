@@ -87,9 +87,15 @@ static struct answer recall(const char *unused) {
     return outcome();
 }
 
+static struct answer watch(const char *argument) {
+    image_watch(*argument == '1');
+    return DONE;
+}
+
 static const struct order orders[] = {
     {"STORE_CHOOSE", choose}, {"STORE_MOVED_TO", moved_to}, {"STORE_PREFETCHED", prefetched},
-    {"STORE_FINISH", finish}, {"STORE_RECALL", recall},     {0},
+    {"STORE_FINISH", finish}, {"STORE_RECALL", recall},     {"STORE_WATCH", watch},
+    {0},
 };
 
 static void put_status(struct text *out) {

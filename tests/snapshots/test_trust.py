@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import pytest
 
 import ckptscope
 from ckptscope import Busy, Refused, Store
+from ckptscope.checkpoint.host import killing, procfs
 from ckptscope.snapshots import saving, scratch
+from ckptscope.snapshots.criu import program
 from ckptscope.store import record
 from ckptscope.tracer.capture.reader import CaptureFile
 from support.snapshots import Server, Tied, chunk_names, get, harmed, needs_criu
@@ -119,3 +122,30 @@ def test_a_replica_is_traced_on_our_clock(world, snapshot, disk):
     starts = [call.start_ns for call in CaptureFile(trace.path).records()]
     assert began_ns < min(starts) and any(before_ns < start < after_ns for start in starts)
     assert max(starts) < time.monotonic_ns()
+
+
+@pytest.mark.parametrize("flags", [[], ["--direct"]], ids=["staging", "direct"])
+def test_a_plain_dump_of_a_stored_process_keeps_its_chunks(world, snapshot, disk, flags):
+    server = Server(world, *flags, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    (dump := disk / "dump").mkdir()
+    criu = ["--no-default-config", "--manage-cgroups=ignore", "--tcp-close", "-D", dump, "-L", dump]
+    descriptors = procfs.descriptors(server.pid).keys()
+    for is_dumped in (False, True):
+        world.ckptscope("suspend", "-p", server.pid, "--store", snapshot.path)
+        snapshot("save", "a", "-p", server.pid)  # whose own dump needs no pin
+        if is_dumped:
+            subprocess.run([program.find(), "dump", *criu, "-R", "-t", str(server.pid)], check=True)
+        world.ckptscope("resume", "-p", server.pid)
+        snapshot("rm", "a", "--exited")
+        assert [pin["state"] for pin in snapshot("list")["pins"]] == ["dumped"] * is_dumped
+        assert bool(chunk_names(snapshot.path)) == is_dumped
+        assert procfs.descriptors(server.pid).keys() == descriptors
+    server.popen.kill()
+    server.popen.wait()
+    if subprocess.run([program.find(), "restore", *criu, "-d"]).returncode:
+        pytest.skip("another process took its pid")
+    try:
+        world.ckptscope("resume", "-p", server.pid)
+        assert get(server.port) == server.answer
+    finally:
+        killing.kill_trees([server.pid])
