@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.snapshots import caches, checked, scratch
@@ -22,7 +23,9 @@ from ckptscope.text import printable
 PART = "inputs"
 VARIABLE = "CKPTSCOPE_READS"
 _MAGIC = b"CKPTINPT"
-_NOT_INPUTS = re.compile(r"/(proc|sys)/|/dev/(?!shm/)")
+_NOT_INPUTS = re.compile(  # these tell of the machine or the moment
+    r"/(proc|sys)/|/(var/)?run/secrets/|/dev/(?!shm/)|/etc/(hosts|hostname|resolv\.conf|machine-id)$"
+)
 _BYTECODE = re.compile(r"(.*?)(?:/__pycache__)?(/[^/]+?)\.[a-z]+-\d+[\w.-]*\.pyc")
 
 
@@ -40,6 +43,7 @@ class Watch:
     """Has the shim list what one program reads, from its start until it is saved.
 
     Start the program with `environment`. `settings` are what else it depends on, by name.
+    An `answer` that is set before the save is kept, for replicas to be checked against.
     """
 
     def __init__(self, environment: Mapping[str, str], settings: Mapping[str, str]) -> None:
@@ -54,6 +58,7 @@ class Watch:
         self._began_ns = self._list.stat().st_ctime_ns
         self._settings, self._bytecode = settings, environment.get("PYTHONPYCACHEPREFIX", "")
         self._is_cached = caches.matcher(environment.get)
+        self.answer: str | None = None
         self.environment = {**environment, VARIABLE: str(self._list)}
 
     def _source_of(self, path: str) -> str | None:
@@ -97,19 +102,28 @@ class Watch:
         finally:
             self.close()
         files = checksums.describe(Path("/"), paths, "Reading what the program read", progress)
-        body = {"settings": _digests(self._settings), "files": files}
+        body = {"settings": _digests(self._settings), "files": files, "answer": self.answer}
         return formats.sealed(_MAGIC, json.dumps(body).encode())
 
 
-def why_stale(place: Path, settings: Mapping[str, str], progress: Progress) -> str | None:
-    """Return the first difference from what the program of the snapshot at `place` took in."""
-    body = formats.read_sealed(place / PART, _MAGIC)
+class Inputs(NamedTuple):
+    settings: dict[str, str]  # the digest of each
+    files: list[File]
+    answer: str | None
+
+    def why_stale(self, settings: Mapping[str, str], progress: Progress) -> str | None:
+        """Return the first difference between these and what a start would take in now."""
+        then, now = self.settings, _digests(settings)
+        if names := sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
+            return printable(f"{', '.join(names)} changed.")
+        return next(map(str, checked.changes(self.files, "Checking what it read", progress)), None)
+
+
+def decode(content: memoryview, origin: formats.Origin) -> Inputs:
+    body = formats.unsealed(content, _MAGIC, origin)
     try:
         stored = json.loads(bytes(body))
-        then, files = dict(stored["settings"]), [File(*file) for file in stored["files"]]
+        files = [File(*file) for file in stored["files"]]
+        return Inputs(dict(stored["settings"]), files, stored.get("answer"))
     except (ValueError, TypeError, KeyError):
-        raise formats.damage(place / PART, "is damaged") from None
-    now = _digests(settings)
-    if names := sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
-        return printable(f"{', '.join(names)} changed.")
-    return next(map(str, checked.changes(files, "Checking what it read", progress)), None)
+        raise formats.damage(origin, "is damaged") from None

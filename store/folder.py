@@ -257,6 +257,9 @@ class Folder:
         with suppress(OSError):  # the store may be read-only
             os.utime(self.place_of(name))
 
+    def last_used(self, name: str) -> int:
+        return self.place_of(name).stat().st_mtime_ns
+
     def withdraw(self, name: str) -> None:
         """Turn a snapshot into a draft, which the next collection removes."""
         self.place_of(name).rename(self._new_draft_name())

@@ -110,14 +110,18 @@ def holds(repository: Repository, name: str, index: Index) -> bool:
     return False
 
 
+def read_part(source: Source, part: record.File) -> memoryview:
+    return memoryview(b"".join(map(source.read, pieces(part))))
+
+
 def _blobs(source: Source, name: str) -> list[Blob]:
     found = record.decode(memoryview(source.index.record), f"The record of {name}")
-    parts = {part.path: [*pieces(part)] for part in found.parts}
+    manifests = {member.manifest for member in found.members}
     chunks: dict[Chunk, None] = {}
-    for part in (member.manifest for member in found.members if member.manifest):
-        content = memoryview(b"".join(map(source.read, parts[part])))
-        chunks |= dict.fromkeys(formats.decode_manifest(content, f"{part} of {name}").chunks)
-    return [*(piece for each in parts.values() for piece in each), *chunks]
+    for part in (part for part in found.parts if part.path in manifests):
+        manifest = formats.decode_manifest(read_part(source, part), f"{part.path} of {name}")
+        chunks |= dict.fromkeys(manifest.chunks)
+    return [*(piece for part in found.parts for piece in pieces(part)), *chunks]
 
 
 def copy(

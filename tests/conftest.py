@@ -79,3 +79,12 @@ def card(request):
     gpu = RealGpu()
     yield gpu
     gpu.close()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from support.s3 import S3
+
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        yield (server := S3(Path(folder)))
+        server.close()

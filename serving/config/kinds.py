@@ -10,6 +10,7 @@ from ckptscope.serving.config import values
 from ckptscope.serving.config.commands import words_of
 from ckptscope.serving.config.document import Value, items
 from ckptscope.serving.config.placeholders import PID, PORT, Scope
+from ckptscope.store.remote import urls
 
 _Reader = Callable[[Value, Scope], Any]
 
@@ -49,6 +50,11 @@ def _choice(*words: str) -> PlainValidator:
     return _read(reader)
 
 
+def _read_remote(value: Value, scope: Scope) -> str:
+    urls.check(url := values.read_text(value, scope))
+    return url
+
+
 def _typed(*types: str, **more: Any) -> WithJsonSchema:
     return WithJsonSchema({"type": [*types], **more})
 
@@ -75,6 +81,7 @@ Size = Annotated[int | None, _read(values.read_size), _AMOUNTS]
 BodySize = Annotated[int, _read(lambda value, scope: values.read_size(value, scope, 256)), _AMOUNTS]
 Folder = Annotated[str, _read(values.read_folder), _typed("string")]
 OptionalFolder = Annotated[str | None, _read(values.read_folder), _typed("string")]
+Remote = Annotated[str | None, _read(_read_remote), _typed("string")]
 UrlPath = Annotated[str, _read(values.read_url_path), _typed("string")]
 Command = Annotated[tuple[str, ...], _command(PORT), _TEXTS]
 StopCommand = Annotated[tuple[str, ...], _command(PORT, PID), _TEXTS]

@@ -115,6 +115,9 @@ def _config(path: Path, top: Pairs, remarks: Remarks) -> tuple[Config, dict[str,
     macros = _macros(top, remarks) | _macros(defaults, remarks)
     outer = Scope(macros)
     config, _ = _validate(Config, top, outer, remarks, path=path, models={})
+    for name in ("remote", "store_limit"):
+        if name in top and "store" not in top:
+            remarks.mistake(top[name].line, f"`{name}` needs a `store` at the top level.")
     models, sources, secrets, taken = {}, {}, {}, Counter(listed.keys())
     for name, value in listed.items():
         llama_swap.translate_model(own := remarks.pairs(value), remarks)

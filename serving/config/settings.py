@@ -158,6 +158,10 @@ class Config:
     """The keys that clients may send."""
     store: kinds.OptionalFolder = None
     """A folder for snapshots, and for images that `host_ram` has no room for."""
+    store_limit: kinds.Size = None
+    """Beyond this size, the store's least recently used snapshots are evicted."""
+    remote: kinds.Remote = None
+    """The URL that snapshots are pushed to, and pulled from by other machines."""
     host_ram: kinds.Size = None
     """Host RAM for images and kept copies, on each machine."""
     headroom: kinds.Size = None

@@ -12,6 +12,7 @@ from ckptscope.serving.engines import keys
 from ckptscope.serving.engines.variables import WITHOUT_MULTICAST_OR_FABRIC
 from ckptscope.serving.machine.process import MARK
 from ckptscope.serving.machine.site import Site
+from ckptscope.store.remote import credentials
 
 SERVER_KEY = "CKPTSCOPE_SERVER_KEY"  # by which a replica of a snapshot shows the key that it has
 
@@ -29,6 +30,8 @@ class Launch(NamedTuple):
 def inherited(model: Model, site: Site) -> dict[str, str]:
     """Return the gateway's variables, but for its own and any that holds one of its keys."""
     withheld = {*_NOT_INHERITED, *model.withheld}
+    if model.snapshot and site.config.remote:  # or its snapshot would hold them
+        withheld |= credentials.variables(site.config.remote)
     secret = {*site.config.api_keys, *site.config.admin_keys}
     return {k: v for k, v in os.environ.items() if k not in withheld and v not in secret}
 

@@ -31,7 +31,7 @@ class Record(NamedTuple):
     gpus: list[str]  # their UUIDs
     ready: bool = False
     size: int | None = None
-    pins: list[str] | None = None  # of its images, when it was last in the store
+    pins: list[str] | None = None  # the names or the owners of its images in the store
     store: str | None = None  # that has those pins
     log: str | None = None
     mark: str | None = None

@@ -1,36 +1,47 @@
-"""A model's snapshot in the store, from which any machine that shares the store can start it."""
+"""A model's snapshot, from which any machine that shares the store or the remote can start it."""
 
 import hashlib
-import os
-import re
-import shutil
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ckptscope.checkpoint.shim.channel import LIBRARY
+from ckptscope.checkpoint.errors import Cancelled, Damaged, NoRoom
 from ckptscope.errors import Error
-from ckptscope.serving.config import Model
+from ckptscope.serving.engines import known, probe
+from ckptscope.serving.machine import start_settings, storage, swapping
+from ckptscope.serving.machine.server import Server
 from ckptscope.snapshots import inputs, machine
-from ckptscope.snapshots.store import Snapshot, Store
-from ckptscope.store import pins
+from ckptscope.snapshots.errors import CriuFailed
+from ckptscope.snapshots.store import Store
+from ckptscope.store import record, repository
 from ckptscope.store.folder import Folder
-from ckptscope.store.progress import ignore
+from ckptscope.store.local import Local
+from ckptscope.store.remote.repository import Remote
 from ckptscope.text import printable
 
-# These differ from start to start, or from one login, unit, pod or node to the next.
-_PASSING_VARIABLES = re.compile(
-    r"PORT|CUDA_VISIBLE_DEVICES|NVIDIA_VISIBLE_DEVICES|(VLLM|LLAMA)_API_KEY"
-    r"|CKPTSCOPE_(SERVER_KEY|READS|CRIU|RUNTIME_DIR)"
-    r"|_|(OLD)?PWD|SHLVL|HOSTNAME|MAIL|DISPLAY|WINDOWID|LINES|COLUMNS|LS_COLORS|(COLOR)?TERM.*"
-    r"|(SSH|SUDO|XDG_SESSION|DBUS|GPG|VSCODE|RAY|LISTEN|WATCHDOG|MEMORY_PRESSURE)_.*|TMUX.*|STY"
-    r"|XDG_(STATE_HOME|RUNTIME_DIR)|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|MANAGERPID"
-    r"|(MY_)?(POD|NODE|HOST)_(NAME|IP|UID)|.*_SERVICE_(HOST|PORT.*)|.*_PORT_\d+_(TCP|UDP).*"
-)
 _MOST_BAD = 2  # snapshots in a row, after which a model goes without
+_MOST_TRIED = 3  # of a remote's snapshots, from the newest
+_PROBE_S = 60
 
-_bad: Counter[tuple[str, str]] = Counter()  # by store and the start of their names
+
+@dataclass
+class _History:
+    """What has become of one model's snapshots since the gateway started."""
+
+    bad_in_a_row: int = 0
+    given_up: set[str] = field(default_factory=set)  # their ids
+    shared: set[tuple[str, str]] = field(default_factory=set)  # a remote and an id, once pushed
+
+
+_histories: dict[tuple[str, str], _History] = {}  # by store and the start of their names
+
+
+class _Candidate(NamedTuple):
+    name: str
+    id: str
+    found: record.Record
 
 
 def _kind_of_machine() -> str:
@@ -40,137 +51,180 @@ def _kind_of_machine() -> str:
 
 
 class Saved:
-    """The snapshots of one model, for one start of it.
+    """The snapshots of one model, for one start of a server.
 
     A name has the model's fingerprint, so that a changed command never meets an old snapshot, and
     the kind of machine, so that each kind keeps its own. It ends with the port that was `${PORT}`,
     since the server may listen on others too.
     """
 
-    def __init__(
-        self, folder: str, model: Model, notice: Callable[[str], None] = lambda _: None
-    ) -> None:
-        self._store, self._model, self._notice = Store(folder), model, notice
-        self._prefix = f"{model.file_name}-{model.fingerprint}-"
-        self._key = folder, self._prefix
+    def __init__(self, folder: str, server: Server) -> None:
+        self._server, self._model, self._notice = server, server.model, server.site.notice
+        self._store, self._local = Store(folder), Local(Folder(folder))
+        self._url, self._prefix = server.site.config.remote, storage.prefix(server.model)
+        self._history = _histories.setdefault((folder, self._prefix), _History())
         self._watch: inputs.Watch | None = None
-        self._can_save = True
-        self._tried: Snapshot | None = None
+        self._tried: _Candidate | None = None
+        self._answer: str | None = None
 
     def watch(self, env: Mapping[str, str]) -> dict[str, str]:
         """Return the environment for a fresh start, in which its inputs are noted for `save`."""
-        if _bad[self._key] >= _MOST_BAD:
-            return dict(env)
         try:
-            self._watch = inputs.Watch(env, self._settings(env))
+            if self._history.bad_in_a_row < _MOST_BAD:
+                self._watch = inputs.Watch(env, start_settings.of(self._model, env))
         except OSError as error:
             self._notice(f"{self._model.name} runs without a snapshot. {printable(str(error))}.")
-            self._can_save = False
-            return dict(env)
-        return self._watch.environment
+        return self._watch.environment if self._watch else dict(env)
 
-    def save(self, pid: int, port: int) -> None:
-        """Save the server and leave it running. The snapshots that this one outdates go."""
-        if _bad[self._key] >= _MOST_BAD or not self._can_save:
+    def save(self) -> None:
+        """Save the server that was watched, and leave it running. Outdated snapshots go."""
+        if not self._watch or not (started := self._server.record):
             return
-        name = f"{self._prefix}{_kind_of_machine()}-{port}"
-        self._store.save(name, pid, replace=True, watch=self._watch)
-        others = (each for each in self._of_model() if each.name != name)
-        self._remove(s.name for s in others if not (s.name.startswith(self._prefix) and s.mismatch))
+        if known.identify(self._model.cmd):
+            first, second = (probe.first_token(started.port, started.key, _PROBE_S) for _ in "12")
+            self._watch.answer = first if first == second else None
+        name = f"{self._prefix}{_kind_of_machine()}-{started.port}"
+        storage.expect_pins(self._server, self._server.cuda_pids)
+        self._store.save(name, started.pid, replace=True, watch=self._watch)
+        self._remove(*(other for other in self._outdated() if other != name))
+        storage.trim(self._server.site)
+        self._share(name, replace=True)
 
-    def start(
-        self, port: int, uuids: Sequence[str], log: Path, env: Mapping[str, str] | None = None
-    ) -> int | None:
+    def start(self, port: int, uuids: Sequence[str], env: Mapping[str, str]) -> int | None:
         """Start a server from it on those GPUs and return its pid, or None if none is of use.
 
         `env` is the environment that a fresh start would get.
         """
-        current = (each for each in self._of_model() if each.name.startswith(self._prefix))
-        usable = [each for each in current if not each.mismatch]
-        if not usable or _bad[self._key] >= _MOST_BAD:
+        if self._tried or self._history.bad_in_a_row >= _MOST_BAD:
             return None
-        found = max(usable, key=lambda each: each.created)
-        if env is not None and (why := self._why_stale(found.name, env)):
-            self._notice(f"{self._model.name} starts afresh, since its snapshot is stale: {why}")
+        settings, reasons = start_settings.of(self._model, env), list[str]()
+        chosen = self._choose(self._local, settings, reasons) or self._pull(settings, reasons)
+        if not chosen:
+            for why in reasons[:1]:
+                self._notice(
+                    f"{self._model.name} starts afresh, since its snapshot is stale: {why}"
+                )
             return None
-        moves = dict(zip(found.gpus, uuids, strict=False)) if {*found.gpus} != {*uuids} else None
-        ports, self._tried = {int(found.name.rpartition("-")[2]): port}, found
+        gpus = [gpu.uuid for gpu in chosen.found.machine.gpus if gpu.held_bytes]
+        moves = dict(zip(gpus, uuids, strict=False)) if {*gpus} != {*uuids} else None
+        ports, self._tried = {int(chosen.name.rpartition("-")[2]): port}, chosen
         try:
-            return self._store.start(found.name, ports=ports, log=log, device_map=moves).pid
-        except Error as error:
-            _bad[self._key] += error.code == "criu"
-            raise
+            with self._server.timing("snapshot"):
+                log = self._server.log
+                return self._store.start(chosen.name, ports=ports, log=log, device_map=moves).pid
+        except (CriuFailed, Damaged) as error:
+            self.give_up(str(error), is_bad=isinstance(error, CriuFailed))
+            return None
 
     def confirm(self) -> None:
-        """Note that the server from `start` works."""
-        del _bad[self._key]
+        """Raise an error unless the server from `start`, which is ready, answers as it should."""
+        started = self._server.record
+        assert self._tried and started
+        if self._answer is not None:
+            with self._server.timing("probe"):
+                self._server.allow(3 * _PROBE_S)
+                token = probe.first_token(started.port, started.key, _PROBE_S)
+            if token != self._answer:
+                gave = "no token" if token is None else ascii(token)
+                raise Error(f"A request gave {gave}, and gave {self._answer!a} before the save.")
+        self._history.bad_in_a_row = 0
+        if "pull" in self._server.steps:
+            storage.trim(self._server.site)
+        self._share(self._tried.name, replace=False)
 
-    def give_up(self, why: str) -> None:
-        """Remove the snapshot of `start`, whose server did not work, if it is still there."""
-        _bad[self._key] += 1
+    def give_up(self, why: str, is_bad: bool = True) -> None:
+        """Remove the snapshot of `start`. One that `is_bad` is not pulled again."""
+        tried = self._tried
+        assert tried
+        if is_bad:
+            self._history.bad_in_a_row += 1
+            self._history.given_up.add(tried.id)
         then = (
             "It gets no other until the gateway restarts or its settings change."
-            if _bad[self._key] >= _MOST_BAD
+            if self._history.bad_in_a_row >= _MOST_BAD
             else "It starts afresh, and is saved again."
         )
         self._notice(f"The snapshot of {self._model.name} is given up. {why} {then}")
-        self._remove(each.name for each in self._of_model() if each == self._tried)
+        with suppress(Error, OSError):
+            if (there := self._local.index(tried.name)) and there.id == tried.id:
+                self._remove(tried.name)
 
-    def _settings(self, env: Mapping[str, str]) -> dict[str, str]:
-        """What a start depends on, beside the model's fingerprint and the files that it reads."""
-        model, preloads = self._model, env.get("LD_PRELOAD", "").replace(":", " ").split()
-        lasting = {
-            f"${name}": value
-            for name, value in env.items()
-            if not _PASSING_VARIABLES.fullmatch(name) and name not in model.env
-            if not (name.endswith("_PORT") and value.startswith("tcp://"))  # Kubernetes's
-        }
-        program = os.path.join(model.cwd, model.cmd[0]) if os.sep in model.cmd[0] else model.cmd[0]
-        return lasting | {
-            "$LD_PRELOAD": " ".join(each for each in preloads if not each.endswith(LIBRARY)),
-            "its folder": os.path.realpath(model.cwd),
-            "its program": os.path.realpath(shutil.which(program, path=env.get("PATH")) or "/"),
-        }
+    def _candidates(self, where: repository.Repository) -> Iterator[_Candidate]:
+        for name in where.names():
+            if name.startswith(self._prefix) and storage.SNAPSHOT_NAME.fullmatch(name):
+                with suppress(Damaged):  # the next save outdates it
+                    if (index := where.index(name)) and index.id not in self._history.given_up:
+                        found = record.decode(memoryview(index.record), name)
+                        if not machine.mismatch(found.machine):
+                            yield _Candidate(name, index.id, found)
 
-    def _why_stale(self, name: str, env: Mapping[str, str]) -> str | None:
-        folder = Folder(self._store.folder)
-        with folder.reading(name):
-            if (folder.place_of(name) / inputs.PART).exists():
-                return inputs.why_stale(folder.place_of(name), self._settings(env), ignore)
-        self._notice(
-            f"The snapshot {name} does not say what {self._model.name} read, so new weights go "
-            "unnoticed. Remove it with `ckptscope snapshot rm` to have one saved that does."
-        )
+    def _choose(
+        self, where: repository.Repository, settings: Mapping[str, str], reasons: list[str]
+    ) -> _Candidate | None:
+        """Return the newest that can start here and is not stale. Add why each newer one is."""
+        newest_first = sorted(self._candidates(where), key=lambda each: -each.found.created)
+        for each in newest_first[:_MOST_TRIED]:
+            if not (part := next((p for p in each.found.parts if p.path == inputs.PART), None)):
+                self._notice(
+                    f"The snapshot {each.name} does not say what {self._model.name} read, so new "
+                    "weights go unnoticed. Remove it to have one saved that does."
+                )
+                return each
+            with where.source(each.name) as source:
+                taken_in = inputs.decode(repository.read_part(source, part), each.name)
+            if not (why := taken_in.why_stale(settings, self._go_on)):
+                self._answer = taken_in.answer
+                return each
+            reasons.append(why)
         return None
 
-    def _of_model(self) -> list[Snapshot]:
-        """Its snapshots, whatever its settings were. Some names have no kind of machine."""
-        pattern = rf"{re.escape(self._model.file_name)}-[0-9a-f]{{16}}(-[0-9a-f]{{8}})?-[0-9]+"
-        names = Folder(self._store.folder).snapshot_names()
-        ours = [name for name in names if re.fullmatch(pattern, name)]
-        return self._store.snapshots(*ours) if ours else []
+    def _go_on(self, step: str, done: int, total: int) -> None:
+        """Reading weights, and pulling, take as long as they take while they are wanted."""
+        if self._server.unwanted.is_set() or self._server.site.closing.is_set():
+            raise Cancelled("It is no longer wanted.")
+        self._server.allow(max(self._model.start_timeout, swapping.DISK_S))
 
-    def _remove(self, names: Iterable[str]) -> None:
+    def _pull(self, settings: Mapping[str, str], reasons: list[str]) -> _Candidate | None:
+        if not self._url or not (chosen := self._choose(Remote(self._url), settings, reasons)):
+            return None
+        try:
+            with self._server.timing("pull"):
+                store = Store(self._store.folder, progress=self._go_on)
+                store.pull(chosen.name, self._url, replace=True)
+        except NoRoom as error:  # on the disk, which the scheduler must not take for the GPU
+            raise Error(str(error)) from None
+        self._history.shared.add((self._url, chosen.id))
+        self._remove(*(other for other in self._outdated() if other != chosen.name))
+        return chosen
+
+    def _share(self, name: str, replace: bool) -> None:
+        """Push it in the background, if need be. After a failure, the next start tries again."""
+
+        def push(url: str) -> None:
+            try:
+                index = self._local.index(name)
+                if index and (url, index.id) not in self._history.shared:
+                    if replace or not Remote(url).index(name):
+                        self._store.push(name, url, replace=replace)
+                    self._history.shared.add((url, index.id))
+            except (Error, OSError) as error:
+                self._notice(
+                    f"Other machines cannot have the snapshot of {self._model.name}. {error}"
+                )
+
+        if self._url:
+            threading.Thread(target=push, args=(self._url,), name="push", daemon=True).start()
+
+    def _outdated(self) -> Iterator[str]:
+        """Yield all of the model's snapshots, but for current ones of other kinds of machine."""
+        matches = map(storage.SNAPSHOT_NAME.fullmatch, self._local.names())
+        names = [found[0] for found in matches if found and found["model"] == self._model.file_name]
+        for each in self._store.snapshots(*names) if names else ():
+            if not (each.name.startswith(self._prefix) and each.mismatch):
+                yield each.name
+
+    def _remove(self, *names: str) -> None:
         """If the store is in use, they are withdrawn, and a later sweep frees their space."""
         with suppress(Error, OSError):
-            if chosen := [*names]:
-                self._store.remove(*chosen, wait=0)
-
-
-def pin_owners(pids: Iterable[int]) -> list[str]:
-    """Return what stands, for `sweep`, for any pins that these processes are yet to write."""
-    return [owner for pid in pids if (owner := pins.owner(pid))]
-
-
-def sweep(folder: str, ended: Collection[str] = ()) -> None:
-    """Free what nothing needs, having removed the pins of a server that has ended.
-
-    `ended` has their names, or their `pin_owners`. Pins that a dump needs stay, and so do those of
-    other processes that have exited, since CRIU may have dumped them.
-    """
-    with suppress(Error, OSError):
-        store = Store(folder)
-        gone = {*ended, *pins.owned_by(Folder(folder), ended)}
-        store.remove(
-            *(p.name for p in store.pins() if p.name in gone and p.state != "dumped"), wait=0
-        )
+            if names:
+                self._store.remove(*names, wait=0)

@@ -13,7 +13,16 @@ from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.shim import preload
 from ckptscope.errors import Error
 from ckptscope.serving.config import PID, PORT
-from ckptscope.serving.machine import environment, gpus, logs, ports, process, snapshots, swapping
+from ckptscope.serving.machine import (
+    environment,
+    gpus,
+    logs,
+    ports,
+    process,
+    snapshots,
+    stopping,
+    swapping,
+)
 from ckptscope.serving.machine.records import Record, boot
 from ckptscope.serving.machine.server import PROBE_S, Server
 from ckptscope.serving.scheduling.state import Outcome, Tier
@@ -33,13 +42,16 @@ def start(
     model, site = server.model, server.site
     before = nvml.gpus()
     store = site.config.store if server.swaps else None
-    saved = snapshots.Saved(store, model) if store and model.snapshot else None
+    saved = snapshots.Saved(store, server) if store and model.snapshot else None
     if server.record:
         before, saved = [], None
     else:
         _launch(server, saved, uuids)
-    with server.timing("load"):
-        _await_ready(server)
+    if saved and not server.child and not _replica_works(server, saved):
+        _launch(server, saved, uuids)
+    if server.child or not saved:
+        with server.timing("load"):
+            _await_ready(server)
     server.tier = Tier.RUNNING
     server.allow(model.start_timeout + PROBE_S)
     server.find_detached()
@@ -86,11 +98,11 @@ def _launch(server: Server, saved: snapshots.Saved | None, uuids: list[str]) -> 
         server.log_start = server.log.stat().st_size
     port = ports.take()
     try:
-        if saved and _restore(server, saved, port, uuids):
-            return
-        server.allow(model.start_timeout + PROBE_S)
         plain = dataclasses.replace(model, swap="restart", snapshot=False)
         how = environment.launch(model if server.swaps else plain, site, port, uuids)
+        if saved and _restore(server, saved, port, uuids, how.env):
+            return
+        server.allow(model.start_timeout + PROBE_S)
         if not os.path.isdir(model.cwd):
             raise Error(f"Its `cwd`, {printable(model.cwd)}, is not a folder. Correct that.")
         preload.check_program(how.words, how.env.get("PATH"), model.cwd)
@@ -99,38 +111,57 @@ def _launch(server: Server, saved: snapshots.Saved | None, uuids: list[str]) -> 
             _note(server, pid, port, uuids, how.key, how.mark)
 
         with _open_log(server) as output:
-            server.child = process.spawn(how.words, how.env, model.cwd, output, note)
+            env = saved.watch(how.env) if saved else how.env
+            server.child = process.spawn(how.words, env, model.cwd, output, note)
     finally:
         if not server.record:
             ports.release(port)
 
 
-def _restore(server: Server, saved: snapshots.Saved, port: int, uuids: list[str]) -> bool:
-    assert server.log
+def _is_final(server: Server, error: Exception) -> bool:
+    """Return whether a fresh start would be of no more use than the snapshot was."""
+    return isinstance(error, NoRoom) or server.unwanted.is_set() or server.site.closing.is_set()
+
+
+def _restore(
+    server: Server, saved: snapshots.Saved, port: int, uuids: list[str], env: dict[str, str]
+) -> bool:
     server.allow(max(server.model.start_timeout, swapping.DISK_S))
     try:
-        with server.timing("snapshot"):
-            pid = saved.start(port, uuids, server.log)
-    except Error as error:
-        if error.code == "no_room" or server.unwanted.is_set():
+        pid = saved.start(port, uuids, env)
+    except (Error, OSError) as error:
+        if _is_final(server, error):
             raise
         server.site.notice(f"{server.model.name} starts afresh, not from its snapshot. {error}")
         return False
     if pid is None:
-        del server.steps["snapshot"]
         return False
     key = procfs.variable(pid, environment.SERVER_KEY) or server.model.api_key or None
     _note(server, pid, port, uuids, key)
     return True
 
 
+def _replica_works(server: Server, saved: snapshots.Saved) -> bool:
+    """If it does not, it is stopped and its snapshot is given up."""
+    try:
+        with server.timing("load"):
+            _await_ready(server)
+        saved.confirm()
+    except Error as error:
+        if _is_final(server, error):
+            raise
+        stopping.stop(server)
+        saved.give_up(str(error))
+        return False
+    return True
+
+
 def _save(server: Server, saved: snapshots.Saved) -> None:
-    assert server.record
     server.allow(max(server.model.start_timeout, swapping.DISK_S))
     try:
         with server.timing("save"):
-            saved.save(server.record.pid, server.record.port)
-    except Error as error:
+            saved.save()
+    except (Error, OSError) as error:
         server.site.notice(f"{server.model.name} runs without a snapshot. {error}")
 
 

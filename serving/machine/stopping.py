@@ -9,7 +9,7 @@ from contextlib import suppress
 from ckptscope.checkpoint.errors import NotCuda
 from ckptscope.checkpoint.host import killing
 from ckptscope.errors import Error
-from ckptscope.serving.machine import environment, ports, snapshots, swapping
+from ckptscope.serving.machine import environment, ports, storage, swapping
 from ckptscope.serving.machine.records import Record
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.scheduling.state import Outcome, Tier
@@ -121,8 +121,8 @@ def _forget(server: Server) -> None:
     if server.child:
         server.child.poll()
     if record:
-        if (store := record.store or site.config.store) and server.tier < Tier.PARKED:
-            snapshots.sweep(store, record.pins or ())
+        if (store := record.store or site.config.store) and record.pins:
+            storage.sweep(store, record.pins)
         site.records.remove(record)
         ports.release(record.port)
     if log:

@@ -13,7 +13,7 @@ from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.job import Job
 from ckptscope.checkpoint.shim import channel, orders
 from ckptscope.errors import Error
-from ckptscope.serving.machine import gpus, pieces, snapshots
+from ckptscope.serving.machine import gpus, pieces, storage
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.scheduling.state import Outcome, Pieces, Tier
 
@@ -69,8 +69,7 @@ def measure(server: Server, members: Job, reached: Tier | None = None) -> Outcom
     stores = (shim.store for shim in shims)
     pins = [found.image for found in stores if found and found.image]
     if tier == Tier.HOST and pins:
-        assert server.record
-        server.note(server.record._replace(pins=pins, store=server.site.config.store))
+        storage.expect_pins(server, members.pids)
         return Outcome(Tier.STORE)
     held = _size(server, members) if tier >= Tier.PARKED else None
     host = sum(s.direct.host_bytes + (s.staging_bytes or s.kept_bytes) for s in shims)
@@ -127,12 +126,14 @@ def suspend(server: Server, target: Tier, holds: int | None = None) -> Outcome:
             server.parks = False
             server.site.notice(f"{server.model.name} goes to host RAM without parking. {error}")
     folder = server.site.config.store if target == Tier.STORE else None
+    if folder:
+        storage.expect_pins(server, members.pids)
     try:
         server.steps |= members.suspend(store=folder).steps
     except Error as error:
         if not folder or error.code != "no_room":
             raise
-        snapshots.sweep(folder)
+        storage.sweep(folder)
         server.steps |= members.suspend(store=folder).steps
     return measure(server, members, Tier.HOST)._replace(size=size)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptscope.checkpoint.host import killing
 from ckptscope.errors import Error
-from ckptscope.serving.machine import gpus, snapshots, swapping
+from ckptscope.serving.machine import gpus, storage, swapping
 from ckptscope.serving.machine.mover import Mover
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.machine.threads import blocking
@@ -120,11 +120,9 @@ class Watch:
         self._trouble = records.trouble
 
     async def _sweep(self) -> None:
-        if (
-            store := self._site.config.store
-        ) and self._loop.time() - self._swept_at >= _SWEEP_EVERY_S:
+        if self._site.config.store and self._loop.time() - self._swept_at >= _SWEEP_EVERY_S:
             self._swept_at = self._loop.time()
-            await blocking(snapshots.sweep, store)
+            await blocking(storage.trim, self._site)
 
     async def _observe(self) -> None:
         scheduler = self._mover.scheduler

@@ -42,3 +42,10 @@ def check(scheme: str) -> None:
             f"There are no credentials for {scheme}://. Set {' and '.join(sets[0])}, or set "
             f"{OF_THE_MACHINE}=1 to use the role of this cloud machine.",
         )
+
+
+def variables(url: str) -> set[str]:
+    """Return the names of those that may hold the credentials for that remote."""
+    sets = _SETS.get(scheme := url.partition(":")[0], [])
+    more = ["AWS_SESSION_TOKEN"] * (scheme == "s3")
+    return {name for each in sets for name in each.split()} | {*more}

@@ -45,8 +45,8 @@ def started(world, command, **variables):
 
 def saved(here, watch):
     """Return a function that says why that snapshot is stale."""
-    (here / inputs.PART).write_bytes(watch.finish(ignore))
-    return lambda flavour="plain": inputs.why_stale(here, {"$FLAVOUR": flavour}, ignore)
+    found = inputs.decode(memoryview(watch.finish(ignore)), here)
+    return lambda flavour="plain": found.why_stale({"$FLAVOUR": flavour}, ignore)
 
 
 def repoint(here):

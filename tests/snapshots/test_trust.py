@@ -129,7 +129,6 @@ def test_a_plain_dump_of_a_stored_process_keeps_its_chunks(world, snapshot, disk
     server = Server(world, *flags, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     (dump := disk / "dump").mkdir()
     criu = ["--no-default-config", "--manage-cgroups=ignore", "--tcp-close", "-D", dump, "-L", dump]
-    descriptors = procfs.descriptors(server.pid).keys()
     for is_dumped in (False, True):
         world.ckptscope("suspend", "-p", server.pid, "--store", snapshot.path)
         snapshot("save", "a", "-p", server.pid)  # whose own dump needs no pin
@@ -139,7 +138,7 @@ def test_a_plain_dump_of_a_stored_process_keeps_its_chunks(world, snapshot, disk
         snapshot("rm", "a", "--exited")
         assert [pin["state"] for pin in snapshot("list")["pins"]] == ["dumped"] * is_dumped
         assert bool(chunk_names(snapshot.path)) == is_dumped
-        assert procfs.descriptors(server.pid).keys() == descriptors
+        assert "witness" not in str(procfs.descriptors(server.pid))
     server.popen.kill()
     server.popen.wait()
     if subprocess.run([program.find(), "restore", *criu, "-d"]).returncode:

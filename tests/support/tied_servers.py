@@ -6,6 +6,7 @@ A kind sets itself up and returns the function that answers requests, which gets
 import ctypes
 import fcntl
 import http.server
+import json
 import mmap
 import os
 import random
@@ -198,6 +199,11 @@ def broken_as_a_replica():
     return lambda _: "fine" if who() == "original" else os._exit(3)
 
 
+def telling(name):
+    use_gpu()
+    return lambda _: f"{who()} {os.environ.get(name)}"
+
+
 def large(mib="48", threads="3"):
     """Two processes with memory in the shapes that an engine's has, some of it in common."""
 
@@ -241,6 +247,18 @@ def compiling(folder):
     kernel, check = ctypes.CDLL(str(library)).kernel, use_gpu()
     library.read_bytes()
     return lambda _: f"{check()} {kernel()}"
+
+
+def completing(how="alike"):
+    """Speaks enough of OpenAI's API. Its replicas' tokens are `alike`, or not."""
+    use_gpu()
+
+    def answer(path):
+        text = "a" if how == "alike" or who() == "original" else "b"
+        models, choices = {"data": [{"id": "m"}]}, {"choices": [{"text": text}]}
+        return json.dumps(models if path == "/v1/models" else choices)
+
+    return answer
 
 
 def on_uvloop():
