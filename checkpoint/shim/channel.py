@@ -53,14 +53,14 @@ def ask(pid: int, *orders: Order, give_up: GiveUp | None = None) -> ShimStatus |
 
     Raises `OrderFailed`, also for an order that this shim does not know.
     """
-    from ckptscope.checkpoint.shim import status, version_1
+    from ckptscope.checkpoint.shim import status
 
     messages = [*_messages(orders)]
     with Connection(pid, give_up) as connection:
         if not is_loaded(pid):
             return None
         # The first protocol would ignore what it does not know, and do the rest.
-        if later := [order for order in orders if order.name not in version_1.FEATURES]:
+        if later := _beyond_version_1(orders):
             messages.insert(0, [])
         for message in messages:
             if (fields := _exchange(pid, connection, message)) is None:
@@ -85,6 +85,14 @@ def refined(state: State, shim: ShimStatus | None) -> State:
     if shim and state == State.CHECKPOINTED and shim.guard.ruined:
         return State.FAILED
     return state
+
+
+def _beyond_version_1(orders: Sequence[Order]) -> list[Order]:
+    if not orders:  # as in most messages, which are spared the import
+        return []
+    from ckptscope.checkpoint.shim import version_1
+
+    return [order for order in orders if order.name not in version_1.FEATURES]
 
 
 def _item(order: Order) -> bytes:
@@ -122,11 +130,11 @@ def _fields(reply: bytes) -> dict[str, str]:
 
 def _exchange(pid: int, connection: Connection, orders: Sequence[Order]) -> dict[str, str] | None:
     """Send one message, and return the fields of its whole reply."""
-    from ckptscope.checkpoint.shim import version_1
-
     page = _send(connection, b"".join(map(_item, orders)))
-    if page.startswith(version_1.REPLY_MAGIC):
-        return version_1.upgraded(_fields(page.removeprefix(version_1.REPLY_MAGIC)), orders)
+    if page.startswith(MAGIC):  # in the first protocol, a reply began as a message does
+        from ckptscope.checkpoint.shim import version_1
+
+        return version_1.upgraded(_fields(page.removeprefix(MAGIC)), orders)
     if not page.startswith(REPLY_MAGIC):
         return None
     reply = b""

@@ -13,8 +13,6 @@ from ckptscope.checkpoint.shim.codes import Code
 from ckptscope.checkpoint.shim.orders import Order
 from ckptscope.checkpoint.shim.status import store_code
 
-REPLY_MAGIC = b"ckptscope1\0"
-
 _SETTINGS = "FAST KEEP SKIP_ZEROS DIRECT PACK GUARD STACKS THREADS MAX_RAM COPY RECORD STORE SPILL"
 _FAILURE_FIELDS = {  # by order
     "PREPARE": "why_not_prepared",

@@ -1,6 +1,7 @@
 """Three real Ray nodes on this machine. One test, since a cluster takes long to start."""
 
 import http.client
+import json
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
