@@ -18,7 +18,7 @@ MAP, COPY, DMA_WAIT, UNMAP, IOCTLS, REST = range(len(PARTS))
 DIRECT_PARTS = {
     "digest": (Step.DIGEST, Step.VERIFY),
     "transfer": (Step.TRANSFER,),
-    "remap": (Step.UNMAP, Step.MAP),
+    "remap": (Step.UNMAP, Step.MAP, Step.UNSHARE, Step.EXPORT, Step.IMPORT),
 }
 ALL_PARTS = (*PARTS, *DIRECT_PARTS)
 MOVING = ("checkpoint", "restore")  # the phases that move data

@@ -74,7 +74,7 @@ class WrongState(Refused):
 
 
 class Shared(Refused):
-    """The process holds GPU memory of another's, and could not be restored."""
+    """GPU memory that the process shares with another stands in the way."""
 
     code = "shared"
 
@@ -140,6 +140,14 @@ class DriverDamaged(Damaged, DriverError):
 
 class DriverWrongState(WrongState, DriverError):
     """The driver says that the step does not follow from the process's state."""
+
+
+class DriverShared(Shared, DriverError):
+    """The shim turned a checkpoint back, because shared memory could not have been brought back."""
+
+
+class OwnerAway(Shared, DriverError):
+    """An unlock must wait for the process whose memory this one has imported. It stays locked."""
 
 
 class DriverTimedOut(TimedOut, DriverError):

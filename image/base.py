@@ -29,6 +29,7 @@ class ImageSource(ABC):
     bounds: Bounds  # the address is the staging buffer's, and the length is that of the whole
     staging_bytes: int
     allocations: Sequence[Allocation] = ()
+    owners: Sequence[int] = ()  # whose images hold the memory that this process has imported
 
     def __enter__(self) -> Self:
         return self
@@ -67,5 +68,9 @@ class ImageSource(ABC):
         raise Missing(
             f"The direct path has not moved the memory at GPU address {gpu_address:#x}, so its "
             "place in the image is not known. `image map` lists what is, and `image find` gives "
-            "the offsets of the rest.",
+            f"the offsets of the rest. {self.describe_imports()}".rstrip(),
         )
+
+    def describe_imports(self) -> str:
+        listed = " or ".join(map(str, self.owners))
+        return listed and f"Memory that it has imported is only in the image of process {listed}."

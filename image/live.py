@@ -34,6 +34,7 @@ class LiveImage(ImageSource):
             self._state = channel.refined(self._client.state(), shim)
             if self._state not in (State.CHECKPOINTED, State.PARKED):
                 raise no_image(self.pid, self._state)
+            self.owners = shim.sharing.owners if shim else ()
             self._memory = ProcessMemory(self.pid)
             try:
                 if _is_evicted(shim):

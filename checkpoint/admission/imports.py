@@ -1,13 +1,14 @@
-"""Refuse to checkpoint a process that holds GPU memory of another process.
+"""Refuse to checkpoint processes whose shared GPU memory could not be brought back.
 
-The driver does checkpoint it, and can then never restore it. The kernel module says how much a
-process has imported, by either API, so this needs no shim.
+The driver does checkpoint a process that has imported memory, and can then never restore it. The
+kernel module says how much a process has imported, by either API, so that needs no shim. On the
+direct path the shim gives imports up and makes them anew, and knows when it cannot.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 from ckptscope.checkpoint.errors import Shared
@@ -15,9 +16,13 @@ from ckptscope.checkpoint.host import native
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 from ckptscope.text import size
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ckptscope.checkpoint.shim.status import SharingStatus, ShimStatus
+
 REMEDY = (
-    "Have the program close its IPC handles and NCCL communicators first. On the direct path it "
-    "can be parked instead, which keeps its context"
+    "Start every process that shares the memory with `ckptscope run --direct` and suspend them "
+    "together, or have them close their IPC handles and NCCL communicators first"
 )
 _REASON_ROOM = 120  # as in shims/guard/survey.h
 
@@ -39,16 +44,41 @@ def of(pid: int) -> Imports:
     return Imports(_survey().imported_bytes(pid, failure), failure.value.decode())
 
 
-def describe(pid: int, imported_bytes: int) -> str:
+def obstacle(pid: int, shim: ShimStatus | None) -> str | None:
+    """Return a sentence on why the process must not be checkpointed, if it must not."""
+    if shim and shim.sharing.obstacle:
+        return f"Process {pid} could not be brought back: {shim.sharing.obstacle}."
+    if (shim and shim.sharing.pid) or not (amount := of(pid).imported_bytes):
+        return None
     return (
-        f"Process {pid} has imported {size(imported_bytes)} of GPU memory from another process, "
+        f"Process {pid} has imported {size(amount)} of GPU memory from another process, "
         "and the driver could never restore it."
     )
 
 
-def check(pids: Iterable[int]) -> None:
-    """Raise `Refused` if any of the processes has imported memory."""
-    found = {pid: amount for pid in pids if (amount := of(pid).imported_bytes)}
-    if found:
-        causes = " ".join(describe(*each) for each in found.items())
-        raise Shared(f"{causes} Nothing was checkpointed. {REMEDY}.", pids=found)
+def outsiders(sharing: SharingStatus, job: Iterable[SharingStatus]) -> list[int]:
+    """Return a process's peers that are not in the job."""
+    return sorted({*sharing.owners, *sharing.importers} - {member.pid for member in job})
+
+
+def describe_outsiders(pid: int, others: Iterable[int]) -> str:
+    listed = " and ".join(f"process {other}" for other in others)
+    return f"Process {pid} shares GPU memory with {listed}, outside the job."
+
+
+def refusal(causes: Mapping[int, str]) -> Shared:
+    return Shared(f"{' '.join(causes.values())} Nothing was checkpointed. {REMEDY}.", pids=causes)
+
+
+def check(shims: Mapping[int, ShimStatus | None]) -> None:
+    """Raise `Shared` if any of the processes, whose statuses these are, has an obstacle."""
+    if causes := {pid: why for pid, shim in shims.items() if (why := obstacle(pid, shim))}:
+        raise refusal(causes)
+
+
+def check_is_whole(shims: Mapping[int, ShimStatus | None]) -> None:
+    """Raise `Shared` if any of the processes shares memory with one that is not among them."""
+    job = {pid: shim.sharing for pid, shim in shims.items() if shim and shim.sharing.pid}
+    found = {pid: outsiders(sharing, job.values()) for pid, sharing in job.items()}
+    if causes := {pid: describe_outsiders(pid, others) for pid, others in found.items() if others}:
+        raise refusal(causes)

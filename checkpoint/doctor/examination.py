@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from ckptscope.checkpoint.doctor import drivers, machine, room, target
+from ckptscope.checkpoint.doctor import drivers, holdings, machine, room, target
 from ckptscope.checkpoint.doctor.criu import tree
 from ckptscope.checkpoint.doctor.finding import Finding, blocked_by
 from ckptscope.checkpoint.driver import backends, service
@@ -56,4 +56,6 @@ def _processes(
         except Error as error:
             found = [blocked_by("process", error)]
         yield from (finding._replace(pid=pid) for finding in found)
+    yield from holdings.outsiders(members)
+    yield from holdings.preemption(members, gpus)
     yield from room.examine(members, gpus)

@@ -1,10 +1,12 @@
 """What a process holds of NVIDIA's that the driver's checkpoint cannot take along."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ckptscope.checkpoint.admission import imports
+from ckptscope.checkpoint.doctor.examined import Examined
 from ckptscope.checkpoint.doctor.finding import Finding, blocker, ok, unknown, warning
-from ckptscope.checkpoint.host import procfs
+from ckptscope.checkpoint.host import nvml, procfs
+from ckptscope.checkpoint.shim.status import SharingStatus, ShimStatus
 from ckptscope.text import MIB, size
 
 _UVM_PER_CONTEXT = 2 * MIB  # every context maps this much of /dev/nvidia-uvm
@@ -26,11 +28,51 @@ def _managed(maps: list[procfs.Mapping], gpus: int) -> Iterator[Finding]:
         )
 
 
-def _shared(pid: int, names: set[str]) -> Iterator[Finding]:
-    imported_bytes, why_unsure = imports.of(pid)
-    if imported_bytes:
-        detail = f"{imports.describe(pid, imported_bytes)} A checkpoint is refused."
-        yield blocker("shared-memory", detail, f"{imports.REMEDY}.")
+def _kept(sharing: SharingStatus) -> Iterator[Finding]:
+    if peers := sorted({*sharing.owners, *sharing.importers}):
+        yield ok(
+            "shared-memory",
+            f"It has exported {size(sharing.exported_bytes)} and imported "
+            f"{size(sharing.imported_bytes)}, which the direct path keeps shared with "
+            f"{', '.join(map(str, peers))}.",
+        )
+    if sharing.lost_bytes:
+        yield warning(
+            "shared-memory",
+            f"It has lost {size(sharing.lost_bytes)}, whose owner ended while it was suspended.",
+            "Any use of that memory fails. Restart the job.",
+        )
+
+
+def outsiders(members: Sequence[Examined]) -> Iterator[Finding]:
+    job = {m.client.pid: m.shim.sharing for m in members if m.shim and m.shim.sharing.pid}
+    for pid, sharing in job.items():
+        if others := imports.outsiders(sharing, job.values()):
+            detail = f"{imports.describe_outsiders(pid, others)} A suspend is refused."
+            yield blocker("shared-memory", detail, "Suspend them together.")._replace(pid=pid)
+
+
+def preemption(members: Sequence[Examined], gpus: Sequence[nvml.Gpu]) -> Iterator[Finding]:
+    """The restore of libcuda 580 and 590 leaves out the setting that allows it."""
+    shims = {member.client.pid: member.shim.sharing for member in members if member.shim}
+    ranks = {pid for pid, sharing in shims.items() if sharing.owners or sharing.importers}
+    for gpu in gpus:
+        if len(together := sorted(ranks & gpu.used_by.keys())) > 1:
+            yield warning(
+                "preemption",
+                f"Processes {', '.join(map(str, together))} share memory on {gpu.uuid}. A restored "
+                "context may no longer be preempted, and then kernels that wait for each other on "
+                "one GPU, as an all-reduce's do, end in a launch failure.",
+                "Park them with `suspend --keep-context`, or give each its own GPU. "
+                "`ckptscope protocol check` says whether this driver has the fault.",
+            )
+
+
+def _shared(pid: int, shim: ShimStatus | None, names: set[str]) -> Iterator[Finding]:
+    if why := imports.obstacle(pid, shim):
+        yield blocker("shared-memory", f"{why} A checkpoint is refused.", f"{imports.REMEDY}.")
+    elif shim and shim.sharing.pid:
+        yield from _kept(shim.sharing)
     elif shared := sorted(name for name in names if any(mark in name for mark in _SHARED_MARKS)):
         yield warning(
             "shared-memory",
@@ -38,7 +80,7 @@ def _shared(pid: int, names: set[str]) -> Iterator[Finding]:
             "A checkpoint may fail, or end that sharing.",
             "Close IPC handles and NCCL communicators first.",
         )
-    elif why_unsure:
+    elif why_unsure := imports.of(pid).why_unsure:
         yield unknown(
             "shared-memory",
             f"Whether it has imported GPU memory cannot be seen from here ({why_unsure}).",
@@ -64,9 +106,9 @@ def _left_open(descriptors: dict[int, str], maps: list[procfs.Mapping], state: s
     return ok("left-open", "No NVIDIA descriptor or mapping is left.")
 
 
-def examine(pid: int, state: str, gpus: int) -> Iterator[Finding]:
+def examine(pid: int, state: str, gpus: int, shim: ShimStatus | None = None) -> Iterator[Finding]:
     """`gpus` is how many GPUs the process uses."""
     descriptors, maps = procfs.descriptors(pid), procfs.mappings(pid)
     yield from _managed(maps, gpus)
-    yield from _shared(pid, {*descriptors.values(), *(m.path for m in maps)})
+    yield from _shared(pid, shim, {*descriptors.values(), *(m.path for m in maps)})
     yield _left_open(descriptors, maps, state)

@@ -21,11 +21,11 @@ def look_at(client: Client) -> Examined:
     while (seen := glance.glance(client)).state.is_passing and time.monotonic() < deadline:
         time.sleep(0.05)
     status = seen.shim
-    if status and status.guard.on and seen.state == State.RUNNING:
+    if status and seen.state == State.RUNNING:
         deadline = time.monotonic() + _PATIENCE_S
-        status = channel.ask_by(
-            client, orders.SURVEY_GPUS, give_up=lambda: time.monotonic() > deadline
-        )
+        wanted = [orders.SURVEY_GPUS] if status.guard.on else []
+        wanted += [orders.FIND_OUTSIDERS] if orders.FIND_OUTSIDERS.name in status.features else []
+        status = channel.ask_by(client, *wanted, give_up=lambda: time.monotonic() > deadline)
     return Examined(client, seen.state, status)
 
 
@@ -75,7 +75,7 @@ def examine(
     used = [gpu for gpu in gpus if gpu.uuid in held] or gpus
     yield from _mig(member, used, setups)
     yield from shim.examine(member)
-    yield from holdings.examine(pid, member.state, len(used))
+    yield from holdings.examine(pid, member.state, len(used), member.shim)
     if image and not (member.shim and member.shim.direct.enabled):
         setup = setups.get(used[0].number) if used else None
         yield forecast.times(image, resources.usable_cores(pid), setup)

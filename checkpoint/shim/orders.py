@@ -27,6 +27,8 @@ RELEASE = Order("PREPARE", "0")
 FORCE_RESTORE = Order("FORCE_RESTORE")
 # Put what the process holds on each GPU into this reply.
 SURVEY_GPUS = Order("SURVEY_GPUS")
+# Look for processes that may have imported its memory unknown to it. One is an obstacle.
+FIND_OUTSIDERS = Order("FIND_OUTSIDERS")
 # Move to the store whatever of a suspended process's image is still in its memory.
 STORE_FINISH = Order("STORE_FINISH")
 # Make the staging buffer read as the image again.

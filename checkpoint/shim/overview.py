@@ -88,6 +88,29 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """The GPU memory that a process shares with others.
+
+    Attributes:
+        exported_bytes: Its own memory that it has offered to other processes.
+        imported_bytes: The memory of other processes that it can give up and import again.
+        lost_bytes: Imports whose owner ended while it was suspended.
+        peers: The processes on the other side of either, by their pids as it sees them.
+        obstacle: Why it could not be checkpointed, or None.
+        why_not: Why its last step failed, or why a park left its exports on the GPU, or None.
+        duration_ns: What sharing added to its last cycle or park.
+    """
+
+    exported_bytes: int
+    imported_bytes: int
+    lost_bytes: int
+    peers: list[int]
+    obstacle: str | None
+    why_not: str | None
+    duration_ns: int
+
+
+@dataclass(frozen=True)
 class Status:
     """Whether a process's checkpoints are accelerated, and if not, why.
 
@@ -107,6 +130,7 @@ class Status:
         store: What a store has of it, or None if its images stay in memory.
         direct: The direct path's part, or None if the process was started without it.
         guard: The part of the guard against restores that cannot fit. None without a shim.
+        sharing: What it shares with other processes, or None if its shim has seen nothing.
     """
 
     pid: int
@@ -124,6 +148,7 @@ class Status:
     store: Stored | None = None
     direct: Direct | None = None
     guard: Guard | None = None
+    sharing: Sharing | None = None
 
     def as_json(self) -> dict[str, Any]:
         """Return the same as plain dictionaries, as `ckptscope status --json` prints it."""
@@ -185,6 +210,21 @@ def _store(shim: ShimStatus) -> Stored | None:
     return Stored(found.folder, bool(found.image), *amounts, found.why_not)
 
 
+def _sharing(shim: ShimStatus) -> Sharing | None:
+    found = shim.sharing
+    if not (found.pid or found.obstacle or found.why_not):
+        return None
+    return Sharing(
+        exported_bytes=found.exported_bytes,
+        imported_bytes=found.imported_bytes,
+        lost_bytes=found.lost_bytes,
+        peers=sorted({*found.owners, *found.importers}),
+        obstacle=found.obstacle,
+        why_not=found.why_not,
+        duration_ns=found.leave_ns + found.return_ns,
+    )
+
+
 def _of_shim(pid: int, state: State, shim: ShimStatus) -> Status:
     last, phases, direct = shim.last_phase, shim.outcomes, direct_outcomes(shim)
     refill_failed = "restore" in direct and direct["restore"].why_not
@@ -216,6 +256,7 @@ def _of_shim(pid: int, state: State, shim: ShimStatus) -> Status:
         store=_store(shim),
         direct=_direct(shim),
         guard=_guard(shim),
+        sharing=_sharing(shim),
     )
 
 

@@ -103,6 +103,22 @@ class StoreStatus(NamedTuple):
     code: Code  # the kind of that failure
 
 
+class SharingStatus(NamedTuple):
+    """The GPU memory that it shares. Pids are those of the process's own namespace."""
+
+    pid: int  # its own, or 0 until the program has exported or imported on the direct path
+    exported_bytes: int
+    imported_bytes: int
+    lost_bytes: int  # of imports whose owner ended while it was suspended
+    owners: list[int]  # of what it has imported
+    importers: list[int]  # of what it has exported
+    obstacle: str | None  # to any checkpoint
+    why_not: str | None  # why the last step failed, or why a park left its exports on the GPU
+    awaited: int  # the owner that was not back at its last unlock, or 0
+    leave_ns: int  # what sharing added to the last checkpoint or park
+    return_ns: int  # and to the restore and the unlock after it
+
+
 class ShimStatus(NamedTuple):
     features: frozenset[str]  # the names of its orders and settings, and words such as "gate"
     fast: bool
@@ -124,6 +140,7 @@ class ShimStatus(NamedTuple):
     direct: DirectStatus
     guard: GuardStatus
     store: StoreStatus
+    sharing: SharingStatus
 
 
 class _Fields:
@@ -143,6 +160,9 @@ class _Fields:
 
     def flag(self, key: str) -> bool:
         return bool(self.number(key))
+
+    def numbers(self, key: str) -> list[int]:
+        return sorted({int(each) for each in self.text(key).split(",")[:-1]})
 
     def by_gpu(self, key: str) -> dict[str, list[int]]:
         """Read rows of `UUID:NUMBER:…,`. One that lacks its comma was cut short."""
@@ -229,6 +249,22 @@ def _store(said: _Fields) -> StoreStatus:
     )
 
 
+def _sharing(said: _Fields) -> SharingStatus:
+    return SharingStatus(
+        pid=said.number("pid"),
+        exported_bytes=said.number("exported"),
+        imported_bytes=said.number("imported"),
+        lost_bytes=said.number("lost"),
+        owners=said.numbers("owners"),
+        importers=said.numbers("importers"),
+        obstacle=said.text("obstacle") or None,
+        why_not=said.text("why_not") or None,
+        awaited=said.number("awaited"),
+        leave_ns=said.number("leave_ns"),
+        return_ns=said.number("return_ns"),
+    )
+
+
 def parse(fields: Mapping[str, str]) -> ShimStatus:
     said = _Fields(fields)
     phases = [phase for phase in ("checkpoint", "restore") if said.text(f"{phase}.result")]
@@ -253,6 +289,7 @@ def parse(fields: Mapping[str, str]) -> ShimStatus:
         direct=_direct(said.under("direct")),
         guard=_guard(said.under("guard")),
         store=_store(said.under("store")),
+        sharing=_sharing(said.under("sharing")),
     )
 
 

@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ckptscope.checkpoint.admission import imports
 from ckptscope.checkpoint.driver import results
 from ckptscope.checkpoint.driver.client import Client
 from ckptscope.checkpoint.driver.protocol import Action
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import DriverDamaged, DriverError, DriverNoRoom, NoRoom, Ruined
+from ckptscope.checkpoint.errors import (
+    DriverDamaged,
+    DriverError,
+    DriverNoRoom,
+    DriverShared,
+    NoRoom,
+    OwnerAway,
+    Ruined,
+)
 from ckptscope.checkpoint.shim import channel, store
 from ckptscope.checkpoint.shim.codes import Code
 from ckptscope.checkpoint.shim.status import GUARD_REFUSED, ShimStatus
@@ -46,12 +55,26 @@ def _shims_part(shim: ShimStatus, action: Action, state: State) -> tuple[Code, s
     return None
 
 
+def _of_sharing(pid: int, shim: ShimStatus, action: Action, error: DriverError) -> DriverError:
+    message = f"Cannot {action.name.lower()} {pid}, which is {error.state}: {shim.sharing.why_not}."
+    if action is Action.CHECKPOINT:
+        found: DriverError = DriverShared(f"{message} {imports.REMEDY}.", error.result, error.state)
+    elif shim.sharing.awaited:
+        found = OwnerAway(f"{message} Resume both together.", error.result, error.state)
+    else:
+        found = DriverError(f"{message} It can be tried again.", error.result, error.state)
+    found.pids = (pid,)
+    return found
+
+
 def interpret(client: Client, action: Action, error: DriverError) -> Error:
     """Return the error to raise for a result, which may be the shim's and not the driver's."""
     shim = None
     with suppress(Error, OSError):
         shim = channel.ask_by(client)
     error.state = state = channel.refined(State(error.state), shim)
+    if shim and shim.sharing.why_not and action in (Action.CHECKPOINT, Action.UNLOCK):
+        return _of_sharing(client.pid, shim, action, error)
     if action is Action.RESTORE and error.result == GUARD_REFUSED:
         return _turned_back(client.pid, shim)
     if error.result == results.OUT_OF_MEMORY and action in (Action.RESTORE, Action.UNLOCK):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.transition import steps
+from ckptscope.checkpoint.transition import ranks, steps
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.checkpoint.transition.requests import Resume, Suspend
 from ckptscope.checkpoint.transition.stepper import AWAY, Stepper
@@ -21,6 +21,17 @@ if TYPE_CHECKING:
     Stage = Callable[[Stepper, Any], None]
 
 
+def _check_sharing(run: Stepper) -> None:
+    """Ranks that wait for each other may never lock, and this is the better reason to give."""
+    from ckptscope.checkpoint.admission import imports
+
+    several = len(members := run.among(State.RUNNING, State.LOCKED, *AWAY)) > 1
+    shims = ranks.statuses(members, run.is_cancelled, thorough=several)
+    imports.check_is_whole(shims)
+    if several:
+        imports.check({member.pid: shims[member.pid] for member in run.among(State.RUNNING)})
+
+
 def lock_all(run: Stepper, request: Suspend) -> None:
     """Check that every process can go where it is asked to, and lock them."""
 
@@ -29,11 +40,8 @@ def lock_all(run: Stepper, request: Suspend) -> None:
 
     if request.keep_context:
         run.run("query", run.among(State.RUNNING, State.LOCKED, State.PARKED), measure)
-    elif len(running := run.among(State.RUNNING)) > 1:
-        from ckptscope.checkpoint.admission import imports
-
-        # Ranks that wait for each other may never lock, and this is the better reason to give.
-        imports.check(member.pid for member in running)
+    elif run.among(State.RUNNING, State.LOCKED, State.PARKED):
+        _check_sharing(run)
     if request.store:
         run.choose_store(run.members, request.store)
     run.lock(run.among(State.RUNNING))

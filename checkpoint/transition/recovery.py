@@ -16,7 +16,7 @@ from ckptscope.checkpoint.admission import needs
 from ckptscope.checkpoint.coordination import hold, ledger
 from ckptscope.checkpoint.driver.client import Identity
 from ckptscope.checkpoint.driver.state import State
-from ckptscope.checkpoint.errors import NoProcess, NotCuda
+from ckptscope.checkpoint.errors import NoProcess, NotCuda, OwnerAway
 from ckptscope.checkpoint.host import nvml
 from ckptscope.checkpoint.transition import operations, parallel, steps
 from ckptscope.checkpoint.transition.journal import Journal
@@ -72,13 +72,17 @@ def _undo(run: Stepper, members: Sequence[Member]) -> None:
     for member in members:
         threading.Thread(target=await_answer, args=[member], daemon=True).start()
     left = set(members)
+    waiting: list[Member] = []  # importers, whose unlock needs an owner that is among those left
     while left:
-        run.undo([member := answered.get()])
-        if member.pending:
-            threading.Timer(_RETRY_S, await_answer, [member]).start()
-        else:
-            left.remove(member)
-            if member.hold:
+        known = len(run.failures)
+        run.undo(tried := [*waiting, answered.get()])
+        held_up = {pid for e in run.failures[known:] if isinstance(e, OwnerAway) for pid in e.pids}
+        left = left.difference(tried).union(member for member in tried if member.pending)
+        waiting = [m for m in tried if left and not m.pending and m.pid in held_up]
+        for member in tried:
+            if member.pending:
+                threading.Timer(_RETRY_S, await_answer, [member]).start()
+            elif member.hold and member not in waiting:
                 member.hold.close()
 
 

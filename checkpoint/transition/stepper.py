@@ -11,16 +11,18 @@ from ckptscope.checkpoint.driver.state import State
 from ckptscope.checkpoint.errors import (
     Busy,
     DriverError,
+    DriverTimedOut,
     LockPending,
     NoProcess,
     NoRoom,
     NotCuda,
     Overdue,
+    OwnerAway,
     Ruined,
     WrongState,
 )
 from ckptscope.checkpoint.host.log import DEBUG, log
-from ckptscope.checkpoint.transition import parallel, steps
+from ckptscope.checkpoint.transition import parallel, ranks, steps
 from ckptscope.checkpoint.transition.journal import Journal, Undo
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.checkpoint.transition.observer import Observer
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 _COPYING = ("park", "checkpoint", "restore")
 _RETRY_S = 0.1
+_CATCH_UP_S = 0.005  # ranks run for this long between two tries at locking them
 _ANSWER_S = 1.0  # an undo leaves a process that takes longer to the guardian
 AWAY = (State.PARKED, State.CHECKPOINTED)
 
@@ -77,9 +80,21 @@ class Stepper:
         return bool(is_loss)
 
     def lock(self, members: Sequence[Member], timeout_ms: int | None = None) -> None:
-        self._step(
-            "lock", members, lambda m: steps.lock(m.client, timeout_ms or 0, self.is_cancelled)
-        )
+        """Lock the processes at once. Ranks that share memory are let go and tried again."""
+        if not ranks.share_memory(members, self.is_cancelled):
+            return self._lock_once(members, timeout_ms or 0)
+        known = len(self.failures)
+        for try_ms in ranks.lock_timeouts(timeout_ms or 0):
+            self._forgive(members, known)
+            try:
+                return self._lock_once([m for m in members if m.state != State.EXITED], try_ms)
+            except DriverTimedOut:
+                if not all(isinstance(error, DriverTimedOut) for error in self.failures[known:]):
+                    raise
+            self.unlock([m for m in members if m.state == State.LOCKED and m.was == State.RUNNING])
+            self.check_cancelled()
+            time.sleep(_CATCH_UP_S)
+        raise self.failures[known]
 
     def checkpoint(self, members: Sequence[Member], force: bool = False) -> None:
         if not members:
@@ -90,7 +105,7 @@ class Stepper:
         # In any other state, the driver has the better answer.
         clients = [m.client for m in members if m.state in (State.LOCKED, State.PARKED)]
         # All of them first: the owner of shared memory must not be checkpointed alone either.
-        imports.check(client.pid for client in clients)
+        imports.check(ranks.statuses([m for m in members if m.client in clients], lambda: False))
         gpus = nvml.gpus() if clients else []
         with ExitStack() as room:
             if not force:
@@ -164,14 +179,24 @@ class Stepper:
                 self.refresh(members)  # one died before the step, and the rest go on
                 if all(member.state != State.EXITED for member in members):
                     raise
-            for member in members:
-                member.error = None if member.error in self.failures[known:] else member.error
-            del self.failures[known:]
+            self._forgive(members, known)
             members = [member for member in members if member.state in AWAY]
             time.sleep(_RETRY_S)
 
     def unlock(self, members: Sequence[Member]) -> None:
-        self._step("unlock", members, lambda member: steps.unlock(member.client))
+        """An importer may have to wait for its owner's unlock, so those that do are tried again."""
+        known, before = len(self.failures), None
+        while True:
+            try:
+                return self._step("unlock", members, lambda member: steps.unlock(member.client))
+            except OwnerAway:
+                left = [m for m in members if m.state in (State.LOCKED, State.PARKED)]
+                if left == before or not all(
+                    isinstance(e, OwnerAway) for e in self.failures[known:]
+                ):
+                    raise
+            self._forgive(members, known)
+            members = before = left
 
     def let_run(self, members: Sequence[Member]) -> None:
         """Unlock the processes, and insist: from here on, an undo too leads to running."""
@@ -264,6 +289,15 @@ class Stepper:
             if not self._is_undoing and isinstance(failures[0], Busy | LockPending):
                 self.check_cancelled()
             raise failures[0]
+
+    def _lock_once(self, members: Sequence[Member], timeout_ms: int) -> None:
+        self._step("lock", members, lambda m: steps.lock(m.client, timeout_ms, self.is_cancelled))
+
+    def _forgive(self, members: Sequence[Member], known: int) -> None:
+        """Forget all but the first `known` failures, since their step is tried again."""
+        for member in members:
+            member.error = None if member.error in self.failures[known:] else member.error
+        del self.failures[known:]
 
     def _gives_up_waiting(self) -> bool:
         return (

@@ -82,6 +82,8 @@ def _open(args: Namespace) -> ImageSource:
     image = SavedImage(args.file) if args.file else LiveImage(args.pid)
     if not image.bounds.exact:
         note(f"The image's bounds are {SOURCES[image.bounds.source]}.")
+    if image.owners:
+        note(image.describe_imports())
     return image
 
 

@@ -16,10 +16,11 @@ from ckptscope import text
 from ckptscope.cli._actions import add_actions
 from ckptscope.cli._output import note, print_json, print_table
 from ckptscope.errors import UsageError
-from ckptscope.experiments.protocol import capture, findings, inspection
+from ckptscope.experiments.protocol import capture, findings, forgetting, inspection
 from ckptscope.experiments.protocol.findings import SECTIONS, Difference, Findings
 from ckptscope.interrupts import treat_all_as_ctrl_c
 from ckptscope.tracer import host
+from ckptscope.tracer.capture.reader import CaptureFile
 
 _TITLES = {
     "protocol": "Pipe protocol",
@@ -51,14 +52,16 @@ def run(args: Namespace) -> int | None:
     return status
 
 
-def _learn(args: Namespace) -> tuple[Findings, Findings]:
+def _learn(args: Namespace) -> tuple[Findings, Findings, list[str]]:
+    """Return the baseline, what was found, and the settings that a restore leaves out."""
     if args.output and args.output.exists() and not args.output.is_file():
         raise UsageError(f"{args.output} is not a regular file; name one for the capture")
     treat_all_as_ctrl_c()
     baseline = findings.load(args.baseline or findings.BASELINE)
     with tempfile.TemporaryDirectory(prefix="ckptscope-") as scratch:
         output = args.output or Path(scratch, "protocol.ckpt")
-        return baseline, capture.capture(output, args.utility, note)
+        found = capture.capture(output, args.utility, note)
+        return baseline, found, forgetting.settings_left_out(CaptureFile(output))
 
 
 def _shown(value: object) -> str:
@@ -87,7 +90,7 @@ def _capture(args: Namespace) -> None:
 
     Example: ckptscope protocol capture -o protocol.ckpt
     """
-    baseline, found = _learn(args)
+    baseline, found, _ = _learn(args)
     if args.json:
         print_json(found)
         return
@@ -115,24 +118,50 @@ def _conclusion(verdict: capture.Verdict) -> list[str]:
     return [*said, f"Verdict: {way}. This libcuda has no build id, so set CKPTSCOPE_BACKEND."]
 
 
+def _forgotten(found: capture.Forgotten) -> list[str]:
+    said = [
+        f"Settings of a new context that a restore leaves out: {len(found.settings) or 'none'}."
+    ]
+    said += [f"  {name}" for name in found.settings]
+    if not (found.before and found.after) or found.preemptible is None:
+        return [*said, "Whether a restored context can be preempted is unknown."]
+    before, after, kernel = (
+        text.duration(round(seconds * 1e9))
+        for seconds in (
+            found.before.neighbour_s,
+            found.after.neighbour_s,
+            found.after.long_kernel_s,
+        )
+    )
+    return [
+        *said,
+        f"A restored context {'can' if found.preemptible else 'CANNOT'} be preempted: beside a "
+        f"kernel of {kernel}, a neighbour waited {after}, against {before} before the cycle.",
+    ]
+
+
 def _check(args: Namespace) -> int:
     """Report what differs from the baseline, and decide whether the pipe may be used.
 
     If the protocol matches, a fast cycle is run and its data checked. The verdict is remembered
-    for this build of libcuda. Exits with 1 if the pipe is refused.
+    for this build of libcuda. It also says what a restore forgets. Exits with 1 if the pipe is
+    refused.
 
     Example: ckptscope protocol check > report.txt
     """
-    baseline, found = _learn(args)
+    baseline, found, left_out = _learn(args)
     changes = findings.differences(baseline, found)
     verdict = capture.judge(found, note)
+    forgotten = capture.forgotten(left_out, verdict, note)
     if args.json:
         described = {key: value for key, value in found.items() if key not in ("version", "facts")}
-        print_json(described | asdict(verdict) | {"changes": [c._asdict() for c in changes]})
+        rest = {"changes": [c._asdict() for c in changes], "forgotten": asdict(forgotten)}
+        print_json(described | asdict(verdict) | rest)
     else:
         _print_machines(baseline, found)
         for section in SECTIONS:
             _print_changes(section, found, changes)
+        print("", *_forgotten(forgotten), sep="\n")
         print("", *map(text.printable, _conclusion(verdict)), sep="\n")
     return 0 if verdict.use_pipe else 1
 

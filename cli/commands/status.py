@@ -107,6 +107,23 @@ def _guard(guard: overview.Guard) -> Iterator[str]:
         )
 
 
+def _sharing(sharing: overview.Sharing) -> Iterator[str]:
+    if sharing.exported_bytes or sharing.imported_bytes:
+        peers = ", ".join(map(str, sharing.peers)) or "none so far"
+        yield (
+            f"It has exported {size(sharing.exported_bytes)} and imported "
+            f"{size(sharing.imported_bytes)}. Its peers: {peers}."
+        )
+    if sharing.lost_bytes:
+        yield f"It has lost {size(sharing.lost_bytes)}, whose owner ended while it was suspended."
+    if sharing.obstacle:
+        yield f"It cannot be checkpointed: {sharing.obstacle}."
+    elif sharing.why_not:
+        yield f"Its shared memory held up its last step: {sharing.why_not}."
+    if sharing.duration_ns:
+        yield f"Sharing added {duration(sharing.duration_ns)} to its last cycle."
+
+
 def _lines(found: overview.Status) -> Iterator[str]:
     yield f"Process {found.pid} is {found.state}."
     if found.busy:
@@ -114,6 +131,8 @@ def _lines(found: overview.Status) -> Iterator[str]:
         return
     if found.direct:
         yield from _direct(found.direct)
+    if found.sharing:
+        yield from _sharing(found.sharing)
     yield from _staging(found)
     if found.store:
         yield from _store(found.store)

@@ -54,7 +54,7 @@ def hand_over(
         raise Error(f"{lack} NVIDIA's utility was not found on PATH; put it there, behind ours.")
     with holding([pid] if pid else []) as holds:
         if pid and may_checkpoint:
-            imports.check([pid])
+            imports.check({pid: None})
         if pid and must_fit:
             _check_room(pid, device_map)
         for hold in holds.values():

@@ -57,7 +57,10 @@ class Cuda:
 
     def launch(self, kernel: ctypes.c_void_p, blocks: int, threads: int, *arguments: int) -> None:
         """Run a kernel whose parameters are all 64 bits wide, and wait for it."""
+        self.begin(kernel, blocks, threads, *arguments)
+        self.call("cuCtxSynchronize")
+
+    def begin(self, kernel: ctypes.c_void_p, blocks: int, threads: int, *arguments: int) -> None:
         values = [u64(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         self.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, None, pointers, None)
-        self.call("cuCtxSynchronize")

@@ -33,6 +33,7 @@ class Worker:
         self._pattern = self._cuda.load_kernel(ptx, "pattern")
         self._counter = self._cuda.allocate(_WORD)
         self._blocks: list[tuple[int, int]] = []  # address and words
+        self._began = 0.0  # the long kernel
 
     def resize(self, length: int) -> None:
         while self._blocks:
@@ -94,6 +95,20 @@ class Worker:
             self._cuda.launch(self._pattern, *_GRID, address, words, _WORTHLESS, 0, 0)
             self._cuda.to_host(address, ctypes.addressof(word), _WORD)
         ctypes.CDLL(None).ckptscope_discard_chunks_of(word)
+
+    def begin_long_kernel(self) -> None:
+        """Have a single thread read the first block."""
+        self._began = time.perf_counter()
+        self._cuda.begin(self._pattern, 1, 1, *self._blocks[0], 0, self._counter, 1)
+
+    def end_long_kernel(self) -> float:
+        self._cuda.call("cuCtxSynchronize")
+        return time.perf_counter() - self._began
+
+    def time_tiny_kernel(self) -> float:
+        began = time.perf_counter()
+        self._cuda.launch(self._pattern, 1, 1, self._counter, 1, 0, 0, 1)
+        return time.perf_counter() - began
 
     def ceilings(self, length: int) -> dict[str, float]:
         cuda = self._cuda

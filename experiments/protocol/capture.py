@@ -17,7 +17,7 @@ from ckptscope.errors import Error
 from ckptscope.experiments.measure.driving import Narrator, one_cycle
 from ckptscope.experiments.measure.plan import CyclePlan
 from ckptscope.experiments.measure.workload import Workload
-from ckptscope.experiments.protocol import clients, findings, toggle
+from ckptscope.experiments.protocol import clients, findings, forgetting, toggle
 from ckptscope.experiments.protocol.findings import Findings
 from ckptscope.experiments.protocol.inference import infer
 from ckptscope.experiments.protocol.steps import META_KEY, VERSION, Probe, Session, heard
@@ -158,3 +158,18 @@ def judge(found: Findings, progress: Narrator) -> Verdict:
     use_pipe, build = bool(cycle and cycle.verified), found["build_id"]
     versions = found["driver"], found.get("libcuda")
     return Verdict(use_pipe, cycle, build and verdicts.remember(build, use_pipe, *versions))
+
+
+@dataclass
+class Forgotten:
+    settings: list[str]  # that a new context gets, and a restored one does not
+    preemptible: bool | None  # a restored context; None: it was not tried, or could not be told
+    before: forgetting.Wait | None
+    after: forgetting.Wait | None
+
+
+def forgotten(settings: list[str], verdict: Verdict, progress: Narrator) -> Forgotten:
+    if not verdict.use_pipe:
+        return Forgotten(settings, None, None, None)
+    before, after = forgetting.preemption(_environment({"CKPTSCOPE_FAST": "1"}), progress)
+    return Forgotten(settings, after.was_preempted, before, after)

@@ -31,7 +31,9 @@ static bool add_piece(struct context *context, uint64_t base, uint64_t whole, ui
     region->length = length;
     region->context = context;
     region->properties = (struct allocation_properties){
-        .type = ALLOCATION_PINNED, .location = {LOCATION_DEVICE, context->device}};
+        .type = ALLOCATION_PINNED,
+        .handle_types = context->can_export ? HANDLE_AS_DESCRIPTOR : 0, /* for cuIpcGetMemHandle */
+        .location = {LOCATION_DEVICE, context->device}};
     uint32_t devices = peers[context->device] | 1u << context->device;
     for (int device = 0; device < MAX_DEVICES; device++)
         region->access[device] = devices >> device & 1 ? ACCESS_READ_WRITE : 0;
@@ -49,9 +51,9 @@ static int free_pieces(uint64_t base, uint64_t whole, const void *owner) {
     int failure = 0;
     EACH_REGION(region) {
         if (region->claim != owner) continue;
-        if (!failure) failure = region_unmap(region);
+        if (!failure) failure = cuda.cuMemUnmap(region->address, region->length);
         if (failure) region_leave(region);
-        else region_retire(region);
+        else region_release(region); /* a failure would only leak it */
     }
     if (!failure) cuda.cuMemAddressFree(base, whole);
     return failure;
@@ -80,7 +82,7 @@ int hook_cuMemAlloc_v2(uint64_t *address, size_t length) {
 
 /* cuMemFree waits for the kernels that may still use the memory, and cuMemUnmap does not. Freeing
  * a decoy waits in just that way. cuCtxSynchronize would ruin a graph capture that is under way. */
-static void await_kernels(const struct context *context) {
+void await_kernels(const struct context *context) {
     struct thread_setting before;
     uint64_t decoy;
     if (!cuda_enter(context->handle, &before)) {
@@ -148,13 +150,9 @@ void backed_free_all(const struct context *context) {
 int hook_cuMemGetAddressRange_v2(uint64_t *base, size_t *length, uint64_t address) {
     int result = cuda.cuMemGetAddressRange_v2(base, length, address);
     if (result) return result;
-    EACH_REGION(region) {
-        uint64_t first = region->whole_address, whole = region->whole_length;
-        if (!first || address - first >= whole || first != region->whole_address) continue;
-        if (base) *base = first;
-        if (length) *length = whole;
-        break;
-    }
+    const struct region *region = region_of_allocation(address);
+    if (region && base) *base = region->whole_address;
+    if (region && length) *length = region->whole_length;
     return 0;
 }
 
@@ -252,5 +250,7 @@ int hook_cuGreenCtxDestroy(void *green) {
     contexts_settle_primaries();
     return result;
 }
+
+uint32_t backed_peers_of(int device) { return peers[device]; }
 
 void backed_forget(void) { memset(peers, 0, sizeof peers); }

@@ -62,6 +62,10 @@ static const char *set_up(struct context *context, void *handle, bool *lasting) 
         cuda.cuMemGetAllocationGranularity(&granularity, &properties, 0) || !granularity ||
         CHUNK_BYTES % granularity)
         return "the GPU cannot map memory in pieces of 2 MiB";
+    enum { DESCRIPTORS_SUPPORTED = 103 };
+    int supported = 0;
+    cuda.cuDeviceGetAttribute(&supported, DESCRIPTORS_SUPPORTED, context->device);
+    context->can_export = supported;
     context->primary = is_primary(handle, context->device);
     int result = load_kernels(context);
     *lasting =

@@ -19,6 +19,7 @@ struct context {
     atomic_bool usable;     /* set last; the rest does not change while it is */
     uint64_t id;            /* a primary context that is made anew has the handle of the last */
     bool primary;
+    bool can_export; /* its GPU's memory, as descriptors */
     int device;
     uint8_t uuid[16];
     void *survey, *size_up, *pack, *unpack;

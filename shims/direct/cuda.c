@@ -37,6 +37,9 @@ static const char *find_entries(const struct library *libcuda) {
         const void *code = e->hook ? *e->slot : function.code;
         memcpy(e->function, &code, sizeof code);
         e->found = true;
+        /* Two versions of a function may be one. Then either hook will do. */
+        for (struct entry *other = entries; other < entries + COUNT(entries); other++)
+            if (other != e && other->slot == e->slot) e->slot = NULL;
     }
     for (struct entry *e = entries; e < entries + COUNT(entries); e++)
         if (!e->found && !e->optional) return "this libcuda lacks a function that it needs";

@@ -6,6 +6,12 @@
 
 enum { MAX_DEVICES = 32 };
 enum { LOCATION_DEVICE = 1, ALLOCATION_PINNED = 1, ACCESS_READ_WRITE = 3 };
+enum { HANDLE_AS_DESCRIPTOR = 1 };
+
+/* What cuIpcGetMemHandle gives, and cuIpcOpenMemHandle takes by value. */
+struct legacy_handle {
+    char bytes[64];
+};
 
 struct location {
     int type, device;
@@ -30,8 +36,10 @@ struct access_right {
     X(cuCtxGetCurrent, void **)                                                                    \
     X(cuCtxSetCurrent, void *)                                                                     \
     X(cuCtxGetDevice, int *)                                                                       \
+    X(cuCtxGetFlags, unsigned *)                                                                   \
     X(cuCtxGetId, void *, uint64_t *)                                                              \
     X(cuCtxSynchronize, void)                                                                      \
+    X(cuDeviceGetAttribute, int *, int, int)                                                       \
     X(cuDeviceGetCount, int *)                                                                     \
     X(cuDeviceGetUuid, uint8_t *, int)                                                             \
     X(cuDevicePrimaryCtxGetState, int, unsigned *, int *)                                          \
@@ -81,7 +89,14 @@ struct access_right {
     X(cuMulticastBindMem, uint64_t, size_t, uint64_t, size_t, size_t, uint64_t)                    \
     X(cuMulticastBindAddr, uint64_t, size_t, uint64_t, size_t, uint64_t)                           \
     X(cuPointerSetAttribute, const void *, int, uint64_t)                                          \
-    X(cuIpcGetMemHandle, void *, uint64_t)                                                         \
+    X(cuPointerGetAttribute, void *, int, uint64_t)                                                \
+    X(cuPointerGetAttributes, unsigned, int *, void **, uint64_t)                                  \
+    X(cuIpcGetMemHandle, struct legacy_handle *, uint64_t)                                         \
+    X(cuIpcOpenMemHandle, uint64_t *, struct legacy_handle, unsigned)                              \
+    X(cuIpcOpenMemHandle_v2, uint64_t *, struct legacy_handle, unsigned)                           \
+    X(cuIpcCloseMemHandle, uint64_t)                                                               \
+    X(cuMemImportFromShareableHandle, uint64_t *, void *, int)                                     \
+    X(cuMulticastCreate, uint64_t *, const void *)                                                 \
     X(cuCtxEnablePeerAccess, void *, unsigned)                                                     \
     X(cuCtxDestroy, void *)                                                                        \
     X(cuCtxDestroy_v2, void *)                                                                     \
@@ -92,7 +107,7 @@ struct access_right {
     X(cuDevicePrimaryCtxReset_v2, int)
 
 /* Older drivers lack these. */
-#define CUDA_CALLED_IF_THERE(X) X(cuStreamGetGreenCtx, void *, void **)
+#define CUDA_CALLED_IF_THERE(X) X(cuStreamGetGreenCtx, void *, void **) X(cuCtxSetFlags, unsigned)
 #define CUDA_HOOKED_IF_THERE(X)                                                                    \
     X(cuGreenCtxDestroy, void *)                                                                   \
     X(cuMulticastBindMem_v2, uint64_t, int, size_t, uint64_t, size_t, size_t, uint64_t)            \

@@ -2,6 +2,8 @@
 
 #include <dirent.h>
 
+#include "direct/peers.h"
+
 /* A network card can be given memory without a call that we see. */
 static bool may_use_rdma(void) {
     _Alignas(8) char names[4096];
@@ -52,7 +54,7 @@ static bool learn_access(struct region *region, int devices) {
 
 static bool can_move(struct region *region, int devices, int *rdma) {
     if ((region->kind != REGION_BACKED && region->kind != REGION_MAPPED) || !region->address ||
-        region->fixed)
+        region->fixed || (region->shared && !peers_allow_moves()))
         return false;
     if (region->properties.rdma_capable && *rdma < 0) *rdma = may_use_rdma();
     struct context *context = mover_of(region);

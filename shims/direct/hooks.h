@@ -9,6 +9,15 @@ bool hooks_adopt(void);
  * cannot follow. If that call succeeded, the region is never moved again. Returns `result`. */
 int region_leave_shared(struct region *region, int result);
 
+/* The program has no more use for a claimed region, which is no longer mapped. Ends the claim. */
+int region_release(struct region *region);
+
+/* Waits for the kernels that may still use memory, as cuMemFree does. */
+void await_kernels(const struct context *context);
+
+/* A bit for each other GPU that has been given access to that one's memory. */
+uint32_t backed_peers_of(int device);
+
 /* The first call that failed on backed memory and might have worked on the driver's, or NULL. */
 const char *hooks_refused_call(void);
 

@@ -8,6 +8,8 @@
 #include "direct/dead.h"
 #include "direct/holding.h"
 #include "direct/hooks.h"
+#include "direct/mappings.h"
+#include "direct/peers.h"
 #include "direct/refill.h"
 #include "direct/save.h"
 #include "gate/gate.h"
@@ -227,7 +229,9 @@ static bool is_number(const char *argument, uint64_t *number) {
 static struct answer park_up_to(uint64_t wanted) {
     struct resources resources = resources_now();
     if (path.state != STATE_LOCKED) return FAILURE(CODE_WRONG_STATE, "it is not locked");
+    if (wanted == EVERYTHING && !path.away && !reason_to_stand_aside()) peers_before_park();
     bool was_away = path.away, went = go_away(TO_PARK, wanted, &resources, 0);
+    if (!path.away) peers_may_return();
     if (!was_away) path.alone = went;
     return went ? DONE : answer_of(&path.checkpoint);
 }
@@ -382,6 +386,7 @@ static void forget(void) {
     dead_forget();
     ram_forget();
     regions_forget();
+    mappings_forget();
     contexts_forget();
     backed_forget();
 }

@@ -2,13 +2,14 @@
 
 #include <string.h>
 
-enum { INDEX_BITS = 16, MAX_REGIONS = 1 << INDEX_BITS, MARK_SHIFT = 48 };
+enum { MARK_SHIFT = 48 };
 /* No handle of the driver's has these top bits, and no address. */
 #define TOKEN_MARK 0xc5c0ull
 
 static struct {
     struct region each[MAX_REGIONS];
     atomic_size_t count;
+    atomic_bool has_had_strange;
 } regions;
 
 struct region *regions_begin(void) {
@@ -28,11 +29,12 @@ struct region *region_new(enum region_kind kind) {
         }
         for (size_t count = regions.count; count <= i;)
             if (atomic_compare_exchange_weak(&regions.count, &count, i + 1)) break;
-        region->fixed = false;
+        region->fixed = region->shared = region->syncs_memops = false;
         region->context = NULL;
         region->dead = (struct stretch){0};
         region->dirty = 0;
         region->references = 1;
+        if (kind == REGION_STRANGE) regions.has_had_strange = true;
         region->kind = kind;
         return region;
     }
@@ -71,27 +73,56 @@ void region_fix(struct region *region) {
 }
 
 uint64_t region_token(const struct region *region) {
-    return TOKEN_MARK << MARK_SHIFT | (uint64_t)region->generation << INDEX_BITS |
+    return TOKEN_MARK << MARK_SHIFT | (uint64_t)region->generation << REGION_BITS |
            (uint64_t)(region - regions.each);
 }
 
 bool is_token(uint64_t handle) { return handle >> MARK_SHIFT == TOKEN_MARK; }
 
-struct region *region_of_token(uint64_t token) {
-    struct region *region = &regions.each[token % MAX_REGIONS];
+static bool has_handle(const struct region *region, uint64_t handle) {
+    if (!region->references) return false;
+    if (region->kind == REGION_STRANGE) return region->handle == handle;
+    return (region->kind == REGION_MAPPED || region->kind == REGION_IMPORTED) &&
+           region_token(region) == handle;
+}
+
+static bool claim_if_it_has(struct region *region, uint64_t handle) {
     claim_wait(&region->claim, region);
-    if (region->kind == REGION_MAPPED && region->references && region_token(region) == token)
-        return region;
-    region_leave(region);
+    return has_handle(region, handle) || (region_leave(region), false);
+}
+
+struct region *region_of_handle(uint64_t handle) {
+    struct region *named = &regions.each[handle % MAX_REGIONS];
+    if (is_token(handle)) return claim_if_it_has(named, handle) ? named : NULL;
+    if (!regions.has_had_strange) return NULL;
+    EACH_REGION(region) {
+        if (region->kind == REGION_STRANGE && claim_if_it_has(region, handle)) return region;
+    }
     return NULL;
 }
 
-void region_retire(struct region *region) {
+struct region *region_of_allocation(uint64_t address) {
+    EACH_REGION(region) {
+        uint64_t first = region->whole_address;
+        if (first && address - first < region->whole_length && first == region->whole_address)
+            return region;
+    }
+    return NULL;
+}
+
+static void end_as(struct region *region, enum region_kind kind) {
     region->address = region->whole_address = region->whole_length = 0;
     region->generation++;
-    region->kind = region->chunks ? REGION_RETIRED : REGION_FREE;
+    region->kind = kind;
     region_leave(region);
 }
+
+void region_retire(struct region *region) {
+    region->shared = false;
+    end_as(region, region->chunks ? REGION_RETIRED : REGION_FREE);
+}
+
+void region_keep_for_peers(struct region *region) { end_as(region, REGION_LENT); }
 
 int region_map(struct region *region) {
     struct access_right rights[MAX_DEVICES];

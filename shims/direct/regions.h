@@ -5,10 +5,18 @@
 #include "direct/claim.h"
 #include "direct/cuda.h"
 
+enum { REGION_BITS = 16, MAX_REGIONS = 1 << REGION_BITS };
+
 enum region_kind {
     REGION_FREE,
     REGION_BACKED,  /* a cuMemAlloc of the program's, which we made with the virtual-memory API */
     REGION_MAPPED,  /* the program made it with that API, and has our token for its handle */
+    /* Another process's, and the program has our token for it. We know the owner. */
+    REGION_IMPORTED,
+    /* An import whose owner we do not know, or a multicast object. The program has the driver's own
+     * handle, and we only follow how long it lasts. */
+    REGION_STRANGE,
+    REGION_LENT,    /* the program has freed it, but another process still has it */
     REGION_RETIRED, /* freed, but the service thread has yet to drop its kept chunks */
 };
 
@@ -21,15 +29,19 @@ struct stretch {
 struct region {
     claim claim;
     atomic_int kind;
-    _Atomic uint64_t address; /* 0 while it is not mapped, and once it is shared by its handle */
+    _Atomic uint64_t address; /* 0 unless it is the program's own, and mapped in a plain way */
     _Atomic uint64_t length;  /* whole chunks */
     atomic_bool fixed;        /* something else knows its physical memory, so it must not move */
-    /* Of a backed one: the allocation that it is a piece of. Otherwise 0. */
+    atomic_bool shared;       /* with other processes, as sharing/ knows */
+    atomic_bool syncs_memops;
+    /* Of a backed one, also in a process that opened it: the allocation that it is a piece of.
+     * Otherwise 0. */
     _Atomic uint64_t whole_address, whole_length;
     uint64_t handle;          /* the driver's; it changes at each refill */
     struct allocation_properties properties;
     struct context *context; /* of a backed one: its owner. Otherwise: the one that moves it */
     uint32_t generation, references; /* of the token */
+    uint32_t mappings;               /* see mappings.h */
     struct stretch dead;             /* see dead.h */
     uint64_t dead_in_epoch;
 
@@ -52,7 +64,10 @@ struct region *regions_end(void);
 /* Each of these returns a claimed region, or NULL. */
 struct region *region_new(enum region_kind kind);
 struct region *region_at(uint64_t address);
-struct region *region_of_token(uint64_t token);
+struct region *region_of_handle(uint64_t handle); /* as the program knows it */
+
+/* Some piece of the allocation that lies at the address, unclaimed, or NULL. */
+struct region *region_of_allocation(uint64_t address);
 
 /* Claims for `owner` all that overlap the range, and the other pieces of their allocations. */
 void regions_claim_range(uint64_t address, size_t length, const void *owner);
@@ -65,9 +80,10 @@ bool is_token(uint64_t handle);
 
 static inline size_t chunks_in(const struct region *region) { return region->length / CHUNK_BYTES; }
 
-/* Both end the claim. */
+/* These end the claim. */
 static inline void region_leave(struct region *region) { region->claim = NULL; }
 void region_retire(struct region *region);
+void region_keep_for_peers(struct region *region);
 
 /* Gives it new physical memory at its address, with its `access`. A failure leaves none. */
 int region_map(struct region *region);

@@ -23,6 +23,14 @@ bool gate_enter(void) {
     }
 }
 
+bool gate_try_enter(void) {
+    if (closed) return false;
+    entered++;
+    if (!closed) return true;
+    entered--;
+    return false;
+}
+
 void gate_leave(void) {
     is_inside = false;
     entered--;

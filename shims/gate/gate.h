@@ -8,6 +8,9 @@
 bool gate_enter(void);
 void gate_leave(void);
 
+/* For a thread of ours that must not wait. After true, `gate_leave` follows. */
+bool gate_try_enter(void);
+
 /* The rest is for the service thread. */
 
 /* From now on, its own calls pass. */

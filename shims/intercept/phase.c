@@ -4,15 +4,13 @@
 #include "base/settings.h"
 #include "direct/path.h"
 #include "guard/guard.h"
+#include "sharing/path.h"
 #include "staging/path.h"
 #include "storing/path.h"
 
 /* From the client's side to the driver's. */
 static const struct participant *const participants[] = {
-    &guard,
-    &store_path,
-    &direct_path,
-    &staging_path,
+    &sharing_outer, &guard, &store_path, &direct_path, &sharing_inner, &staging_path,
 };
 
 #define EACH_PARTICIPANT(function)                                   \

@@ -10,6 +10,7 @@
 #include "direct/path.h"
 #include "intercept/phase.h"
 #include "record/recorder.h"
+#include "sharing/path.h"
 
 enum { ATOMIC_WRITE = 4096 }; /* a pipe delivers this much in one piece */
 enum { MAX_SPLITS = 16 };
@@ -121,8 +122,8 @@ static uint32_t begin_toggle(int fd, char *command) {
         relabel(command, OP_ACTION, first); /* its timeout or device map stays */
         return first;
     }
-    /* A refill has failed, and a client that only toggles must be able to try again. */
-    if (state == STATE_LOCKED && direct_is_away()) {
+    /* A refill or import has failed, and a client that only toggles must be able to try again. */
+    if (state == STATE_LOCKED && (direct_is_away() || sharing_is_away())) {
         rewrite(command, OP_ACTION, ACTION_UNLOCK);
         return ACTION_UNLOCK;
     }

@@ -72,6 +72,9 @@ def test_this_driver_speaks_the_protocol(tmp_path, monkeypatch):
     found = json.loads(ckptscope("protocol", "check", "--json"))
     print(found)
     assert not [change for change in found["changes"] if change["section"] == "protocol"]
+    print(forgotten := found["forgotten"])
+    lost_mode = any("PREEMPTION_MODE" in name for name in forgotten["settings"])
+    assert forgotten["preemptible"] is not lost_mode and forgotten["preemptible"] is not None
     assert found["use_pipe"] and found["fast_cycle"]["accelerated_bytes"] > 64 << 20
 
 

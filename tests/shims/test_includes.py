@@ -9,8 +9,8 @@ from support.standin import ROOT
 # From high to low. Folders on one line do not include each other.
 LAYERS = [
     "intercept replica",
-    "guard storing",
     "sharing",
+    "guard storing",
     "direct staging",
     "keepers gate",
     "store",

@@ -20,13 +20,16 @@ unsigned number_of(const struct context *context) { return context - contexts; }
 bool has_had_context(void) { return last_id; }
 
 static int create(struct context *context, int device) {
-    return *context = (struct context){device, 1, ++last_id}, OK;
+    return *context = (struct context){device, 1, ++last_id, 0}, OK;
 }
 
 static bool exists(int device) { return (unsigned)device < world_number("devices", 1); }
 
 int cuDeviceGetCount(int *count) { return *count = world_number("devices", 1), OK; }
 int cuDeviceGet(int *device, int ordinal) { return exists(*device = ordinal) ? OK : INVALID; }
+
+/* The only attribute is that memory can be exported as descriptors. */
+int cuDeviceGetAttribute(int *value, int attribute) { return *value = 1, attribute == 103 ? OK : INVALID; }
 
 int cuDeviceGetUuid(uint8_t *uuid, int device) {
     for (unsigned i = 0; i < 16; i++) uuid[i] = 0x11 * i;
@@ -99,6 +102,9 @@ int cuCtxGetDevice(int *device) {
 STUB(cuStreamGetGreenCtx, void *stream, struct context **green) {
     return *green = !stream && fault("green") ? current_context : NULL, OK;
 }
+
+STUB(cuCtxGetFlags, unsigned *flags) { return *flags = current_context->flags, OK; }
+STUB(cuCtxSetFlags, unsigned flags) { return current_context->flags = flags, OK; }
 
 int cuCtxSynchronize(void) {
     CALL;

@@ -60,6 +60,7 @@ bool on_service_thread(void);
 struct context {
     int device, references;
     uint64_t id;
+    unsigned flags;
 };
 extern __thread struct context *current_context;
 unsigned number_of(const struct context *context);

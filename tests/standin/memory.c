@@ -215,14 +215,23 @@ STUB(cuMemSetAccess, char *base, size_t length, const int (*rights)[3], size_t c
     return mapping_at(base) ? OK : INVALID;
 }
 
-/* These two pass the lock, as the real ones do. The only attribute is the memory's type. */
-STUB(cuPointerGetAttribute, unsigned *type, int attribute, char *address) {
-    return attribute == 2 && mapping_at(address) ? *type = 2, OK : INVALID;
+/* These two pass the lock, as the real ones do. They know only mapped memory. */
+STUB(cuPointerGetAttribute, unsigned *value, int attribute, char *address) {
+    enum { MEMORY_TYPE = 2, SYNC_MEMOPS = 6, IS_LEGACY_IPC_CAPABLE = 10, HANDLE_TYPES = 14 };
+    struct mapping *mapping = mapping_at(address);
+    if (!mapping) return INVALID;
+    if (attribute == MEMORY_TYPE) *value = 2;
+    else if (attribute == HANDLE_TYPES) *value = mapping->of->properties.handle_types;
+    else if (attribute == SYNC_MEMOPS || attribute == IS_LEGACY_IPC_CAPABLE) *value = 0;
+    else return INVALID;
+    return OK;
 }
 
-STUB(cuPointerGetAttributes, unsigned count, const int *attributes, unsigned **types,
+STUB(cuPointerGetAttributes, unsigned count, const int *attributes, unsigned **values,
      char *address) {
-    return count == 1 && *attributes == 2 ? **types = mapping_at(address) ? 2 : 0, OK : INVALID;
+    while (count--)
+        if (do_cuPointerGetAttribute(values[count], attributes[count], address)) *values[count] = 0;
+    return OK;
 }
 
 /* Of mapped memory, it describes the one mapping. */
@@ -258,7 +267,10 @@ STUB(cuMulticastBindMem, UNUSED uint64_t group, UNUSED size_t at, uint64_t handl
     return physical_of(handle) ? OK : INVALID;
 }
 STUB(cuMulticastBindAddr, void) { return OK; }
-STUB(cuMemGetHandleForAddressRange, void) { return OK; }
+STUB(cuMemGetHandleForAddressRange, void) {
+    CALL;
+    return OK;
+}
 STUB(cuPointerSetAttribute, UNUSED void *value, UNUSED int attribute, char *address) {
     return mapping_at(address) ? NOT_SUPPORTED_CALL : OK;
 }
@@ -292,5 +304,12 @@ STUB(cuMemHostGetDevicePointer_v2, char **visible, char *base) {
 int standin_leftovers(void) {
     int count = work_or_events_exist();
     EACH(p, pinned) count += p->base != NULL;
+    return count;
+}
+
+/* Not in the real driver: how many allocations of the virtual-memory API exist, imports included. */
+int standin_physicals(void) {
+    int count = 0;
+    EACH(physical, physicals) count += physical->base != NULL;
     return count;
 }

@@ -22,7 +22,7 @@ static struct client {
 
 static int lock(uint32_t timeout_ms) {
     hold("hold-lock"); /* this one outlasts its timeout */
-    for (uint32_t waited = 0; fault("long-kernel"); waited += 2) {
+    for (uint32_t waited = 0; fault("long-kernel") || standin_awaits_ranks(); waited += 2) {
         if (timeout_ms && waited >= timeout_ms) return NOT_READY;
         usleep(2000);
     }

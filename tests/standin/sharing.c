@@ -4,6 +4,7 @@
  *
  * As with the real driver, a checkpoint of the owner silently ends the sharing, and a process that
  * holds an import can be checkpointed and then never restored. */
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
@@ -166,4 +167,28 @@ STUB(cuIpcCloseMemHandle, char *base) {
 STUB(cuMulticastCreate, uint64_t *handle) {
     CALL;
     return create_physical(handle, 2 * MIB);
+}
+
+/* Not in the real driver: a kernel that counts itself in, and runs until all the ranks have, as a
+ * collective's does. */
+static struct {
+    pthread_mutex_t mutex;
+    _Atomic uint64_t *count;
+    uint64_t target;
+} meeting = {.mutex = PTHREAD_MUTEX_INITIALIZER};
+
+STUB(cuLaunchMeeting, _Atomic uint64_t *count, uint64_t target) {
+    CALL;
+    pthread_mutex_lock(&meeting.mutex);
+    ++*(meeting.count = count);
+    meeting.target = target;
+    return pthread_mutex_unlock(&meeting.mutex);
+}
+
+bool standin_awaits_ranks(void) {
+    pthread_mutex_lock(&meeting.mutex);
+    if (meeting.count && *meeting.count >= meeting.target) meeting.count = NULL;
+    bool waits = meeting.count;
+    pthread_mutex_unlock(&meeting.mutex);
+    return waits;
 }

@@ -120,5 +120,8 @@ int checkpoint(void);
 int restore(unsigned gpu);
 void publish_holdings(bool on_gpu);
 
+/* sharing.c */
+bool standin_awaits_ranks(void);
+
 /* service.c */
 void start_service(void);

@@ -122,6 +122,17 @@ def retain(address):
     return cuda.cuMemRetainAllocationHandle(byref(handle), u64(address)) or handle.value
 
 
+def attribute(number, address):
+    """As both functions give it."""
+    one, other = u64(), u64()
+    call("cuPointerGetAttribute", byref(one), number, u64(address))
+    call(
+        "cuPointerGetAttributes", 1, byref(u64(number)), byref(ctypes.pointer(other)), u64(address)
+    )
+    assert one.value == other.value
+    return one.value
+
+
 def access(address, device):
     flags = u64()
     call("cuMemGetAccess", byref(flags), struct.pack("2i", 1, device), u64(address))
@@ -227,6 +238,27 @@ class Churn:
         return self.failures, self.rounds
 
 
+class Graph:
+    """On a GPU: a captured kernel that fills memory with a pattern of its own."""
+
+    def __init__(self, ptx, address, mib, seed):
+        module, kernel, graph, self.stream, self.ready = (c_void_p() for _ in range(5))
+        with open(ptx, "rb") as file:
+            call("cuModuleLoadData", byref(module), file.read())
+        call("cuModuleGetFunction", byref(kernel), module, b"pattern")
+        values = [*map(u64, (address, mib * MIB // 8, seed << 40, 0, 1))]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        call("cuStreamCreate", byref(self.stream), 1)
+        call("cuStreamBeginCapture_v2", self.stream, 0)
+        call("cuLaunchKernel", kernel, 64, 1, 1, 256, 1, 1, 0, self.stream, pointers, None)
+        call("cuStreamEndCapture", self.stream, byref(graph))
+        call("cuGraphInstantiateWithFlags", byref(self.ready), graph, u64(0))
+
+    def run(self):
+        call("cuGraphLaunch", self.ready, self.stream)
+        call("cuStreamSynchronize", self.stream)
+
+
 class Copiers:
     """Threads that copy to and from an allocation of their own, without a pause."""
 
@@ -303,6 +335,31 @@ def map_descriptor(fd, mib):
 
 def digest(address, mib):
     return zlib.crc32(read(address, int(mib * MIB)))
+
+
+def digest_unless_lost(address, mib):
+    chunks = range(address, address + mib * MIB, CHUNK)
+    lost = any(cuda.cuMemcpyDtoH_v2(byref(u64()), u64(at), u64(8)) for at in chunks)
+    return None if lost else digest(address, mib)
+
+
+class Meetings(threading.Thread):
+    """On the stand-in: kernels that each wait for those of all other ranks, after a pause."""
+
+    def __init__(self, counter, ranks, longest_pause_s):
+        super().__init__(daemon=True)
+        self.counter, self.ranks, self.longest_pause_s = counter, ranks, longest_pause_s
+        self.rounds = 0
+        self.start()
+
+    def run(self):
+        cuda.standin_awaits_ranks.restype = ctypes.c_bool
+        while True:
+            time.sleep(rng.random() * self.longest_pause_s)
+            call("cuLaunchMeeting", u64(self.counter), u64((self.rounds + 1) * self.ranks))
+            while cuda.standin_awaits_ranks():
+                time.sleep(0.0005)
+            self.rounds += 1
 
 
 def in_child(function):

@@ -37,6 +37,9 @@ class Program(Target):
             failure = self.refusal(PARK=1) if action == "park" else self.act(action)[0]
             assert not failure, (action, failure, self.order())
 
+    def status(self):
+        return channel.ask(self.pid)
+
     def order(self, **orders):
         return channel.ask(self.pid, *_listed(orders)).direct
 

@@ -2,13 +2,18 @@
 
 import ast
 import socket
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
+from ckptscope.checkpoint.shim import channel
 from support.direct import ALLOCATOR
 from support.standin import CKPTSCOPE, Target
 
 APIS = ["descriptor", "legacy"]
 RUN = [*CKPTSCOPE, "run", "--"]
+DIRECT = [*CKPTSCOPE, "run", "--direct", "--keep", "--"]
+RING = [sys.executable, Path(__file__).with_name("ring_of_ranks.py")]
 
 
 class Rank(Target):
@@ -16,6 +21,9 @@ class Rank(Target):
         answer = self.ask(code)
         assert answer, f"{self.pid} died of {code}"
         return ast.literal_eval(answer)
+
+    def status(self):
+        return channel.ask(self.pid)
 
 
 class View(NamedTuple):

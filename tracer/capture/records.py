@@ -38,6 +38,10 @@ class Step(IntEnum):
     UNMAP = 4
     MAP = 5  # what was left of mapping and zeroing once the transfer had ended
     VERIFY = 7
+    # Of memory that is shared with other processes.
+    UNSHARE = 9  # recalling exports from their importers, and giving up imports
+    EXPORT = 10
+    IMPORT = 11
 
 
 class Flag(IntFlag):

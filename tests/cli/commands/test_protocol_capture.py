@@ -7,7 +7,7 @@ import pytest
 
 from ckptscope.checkpoint.driver import protocol, verdicts
 from ckptscope.cli.commands.protocol import _print_changes
-from ckptscope.experiments.protocol import findings
+from ckptscope.experiments.protocol import findings, forgetting
 from ckptscope.tracer.capture import writer
 from ckptscope.tracer.capture.reader import CaptureFile
 from ckptscope.tracer.capture.records import Kind
@@ -56,6 +56,16 @@ def test_the_baseline_is_what_the_pipe_client_speaks():
 def test_the_baseline_follows_from_a_real_capture():
     real = CaptureFile(standin.ROOT / "notebooks/data/protocol/protocol.ckpt")
     assert findings.findings(real) == findings.load()
+    assert forgetting.settings_left_out(real) == [
+        "NV2080_CTRL_CMD_GR_SET_CTXSW_PREEMPTION_MODE",
+        "NV83DE_CTRL_CMD_DEBUG_SET_EXCEPTION_MASK",
+        "NVA06C_CTRL_CMD_SET_TIMESLICE",
+    ]
+
+
+def test_a_neighbours_wait_tells_of_preemption_only_beside_a_long_kernel():
+    waits = [(0.0024, 0.5), (0.455, 0.5), (0.001, 0.01)]
+    assert [forgetting.Wait(*each).was_preempted for each in waits] == [True, False, None]
 
 
 def test_a_matching_driver_is_verified_and_remembered(world):
@@ -63,6 +73,7 @@ def test_a_matching_driver_is_verified_and_remembered(world):
     assert verdicts.speaks_protocol(target.pid) is None
     found = json.loads(world.ckptscope("protocol", "check", "--json").stdout)
     assert "protocol" not in {change["section"] for change in found["changes"]}
+    assert found["forgotten"]["settings"] == [] and found["forgotten"]["after"]["long_kernel_s"] > 0
     assert found["fast_cycle"]["verified"] and found["fast_cycle"]["accelerated_bytes"] > 128 << 20
     assert verdicts.speaks_protocol(target.pid) is True
     world.faults("flip-a-bit")

@@ -33,13 +33,30 @@ def test_what_is_unmapped_or_mapped_twice_is_left_to_the_driver(card):
     assert program(f"read({alias}, CHUNK) == blocks[{twice}]")
 
 
-def test_exported_memory_never_moves(world):
-    program = Program(world)
-    address, _ = program("create(2), allocate(2)")
-    program(f"(theirs := map_descriptor(export(handles[{address}]), 2))")
-    assert program.cycle(park=True)[0].total_bytes == 2 * MIB
-    program(f"flip({address}, 1)")
-    assert program(f"read(theirs, CHUNK) == blocks[{address}]")
+def test_a_retained_handle_outlasts_an_export_and_a_free(card):
+    """NCCL frees so: retain, release, unmap, release."""
+    program = Program(card)
+    for _ in range(3):
+        program("(a := create(2)), (kept := retain(a)), os.close(export(handles[a]))")
+        assert program("retain(a) == kept == handles[a]")
+        assert program("release(kept), len(data := unmap(a)), release(kept)") == (0, 2 * MIB, 0)
+        assert program("read(b := map_handle(kept, CHUNK), CHUNK) == data")
+        program("call('cuMemUnmap', u64(b), u64(CHUNK))")
+        assert program("release(kept), release(kept)") == (0, 1)
+    assert not program.status().sharing.exported_bytes
+
+
+def test_large_allocations_say_that_they_are_cumemallocs(card):
+    program = Program(card)
+    program("(a := allocate(20) + 12 * MIB), (b := create(2))")
+    ipc_capable, handle_types, sync_memops = 10, 14, 6
+    asked = f"[attribute({ipc_capable}, p) for p in (a, b)], attribute({handle_types}, a)"
+    assert program(asked) == ([1, 0], 0)
+    assert program(f"retain(a), attribute({sync_memops}, a)") == (1, 0)
+    program(f"call('cuPointerSetAttribute', byref(u64(1)), {sync_memops}, u64(a))")
+    assert program(f"attribute({sync_memops}, a)") == 1
+    assert program("call('cuCtxGetFlags', byref(flags := u64())) or flags.value") & 0x80
+    assert program.cycle(park=True)[0].total_bytes == 2 * MIB  # a network card may know the first
 
 
 @pytest.mark.parametrize(
@@ -56,16 +73,17 @@ def test_memory_that_a_device_may_know_never_moves(world, call):
     assert program.cycle()[0].total_bytes == 4 * MIB
 
 
-def test_a_call_that_fails_because_of_us_is_explained_once(card):
-    program = Program(card, stderr=subprocess.PIPE)
-    address = program("allocate(2)")
+def test_a_call_that_fails_because_of_us_is_explained_once(world):
+    program = Program(world, stderr=subprocess.PIPE)
+    address, name = program("allocate(2)"), "cuMemGetHandleForAddressRange"
+    world.faults(f"fail-call-{name};")
     for _ in range(2):
-        assert program(f"cuda.cuIpcGetMemHandle(ctypes.create_string_buffer(64), u64({address}))")
+        assert program(f"cuda.{name}(byref(u64()), u64({address}), u64(CHUNK), 1, u64(0))")
     assert program(f"retain({address})") == 1
-    assert program.order().refused_call == "cuIpcGetMemHandle"
+    assert program.order().refused_call == name
     assert program.cycle(park=True)[0].total_bytes == 2 * MIB
     program.finish()
-    assert program.popen.stderr.read().count("cuIpcGetMemHandle failed") == 1
+    assert program.popen.stderr.read().count(f"{name} failed") == 1
 
 
 def test_every_way_to_free(card):

@@ -1,4 +1,4 @@
-/* Calls by which another process or device comes to know a region's physical memory. After one of
+/* Calls by which another device comes to know a region's physical memory. After one of
  * them the region stays where it is, and is left to the driver. */
 #include "base/layout.h"
 #include "base/text.h"
@@ -35,19 +35,10 @@ static int after_sharing(const void *owner, const char *call, int result) {
     (regions_claim_range(address, length, &address), \
      after_sharing(&address, #call, cuda.call(__VA_ARGS__)))
 
-int hook_cuIpcGetMemHandle(void *handle, uint64_t address) {
-    return SHARE_RANGE(address, 1, cuIpcGetMemHandle, handle, address);
-}
-
 int hook_cuMemGetHandleForAddressRange(void *handle, uint64_t address, size_t length, int type,
                                        uint64_t flags) {
     return SHARE_RANGE(address, length, cuMemGetHandleForAddressRange, handle, address, length,
                        type, flags);
-}
-
-/* Its only attribute is set in order to register memory for RDMA. */
-int hook_cuPointerSetAttribute(const void *value, int attribute, uint64_t address) {
-    return SHARE_RANGE(address, 1, cuPointerSetAttribute, value, attribute, address);
 }
 
 int hook_cuMulticastBindAddr(uint64_t group, size_t at, uint64_t address, size_t length,
@@ -65,22 +56,16 @@ int hook_cuMulticastBindAddr_v2(uint64_t group, int device, size_t at, uint64_t 
  * the null handle, which the driver refuses. */
 static struct region *resolve(uint64_t *handle) {
     if (!is_token(*handle)) return NULL;
-    struct region *region = region_of_token(*handle);
+    struct region *region = region_of_handle(*handle);
     *handle = region ? region->handle : 0;
     return region;
 }
 
 uint64_t hooks_vet_argument(uint64_t argument) {
-    struct region *region = is_token(argument) ? region_of_token(argument) : region_at(argument);
+    struct region *region = is_token(argument) ? region_of_handle(argument) : region_at(argument);
     if (region && is_token(argument)) argument = region->handle;
     region_leave_shared(region, 0);
     return argument;
-}
-
-int hook_cuMemExportToShareableHandle(void *shareable, uint64_t handle, int type, uint64_t flags) {
-    struct region *region = resolve(&handle);
-    return region_leave_shared(region,
-                               cuda.cuMemExportToShareableHandle(shareable, handle, type, flags));
 }
 
 int hook_cuMulticastBindMem(uint64_t group, size_t at, uint64_t handle, size_t offset,
