@@ -72,16 +72,16 @@ static inline unsigned tenants(unsigned gpu, struct tenant found[static MAX_TENA
     unsigned count = 0, on;
     if (!world_number("capacity", 0)) return 0;
     int folder = open_in_world(".", false, O_RDONLY);
-    long got = syscall(SYS_getdents64, folder, names, sizeof names);
+    for (long got; (got = syscall(SYS_getdents64, folder, names, sizeof names)) > 0;)
+        for (long at = 0; at < got && count < MAX_TENANTS;) {
+            const char *name = ((struct dirent64 *)(names + at))->d_name;
+            struct tenant *next = found + count;
+            at += ((struct dirent64 *)(names + at))->d_reclen;
+            count += sscanf(name, "tenant.%lu", &next->pid) == 1 && !kill(next->pid, 0) &&
+                     sscanf(read_world(name, false, text), "%u %lu", &on, &next->bytes) == 2 &&
+                     on == gpu && next->bytes;
+        }
     close(folder);
-    for (long at = 0; at < got && count < MAX_TENANTS;) {
-        struct dirent64 *entry = (struct dirent64 *)(names + at);
-        struct tenant *next = found + count;
-        at += entry->d_reclen;
-        count += sscanf(entry->d_name, "tenant.%lu", &next->pid) == 1 && !kill(next->pid, 0) &&
-                 sscanf(read_world(entry->d_name, false, text), "%u %lu", &on, &next->bytes) == 2 &&
-                 on == gpu && next->bytes;
-    }
     return count;
 }
 

@@ -58,7 +58,7 @@ class Soak:
             for name, kind in zip(NAMES, itertools.cycle(KINDS))
         }
         self.top = {"store": str(self.disk / "store"), "host_ram": "48MiB", "turn": 0.2, "drain": 5}
-        env = {"XDG_STATE_HOME": str(self.disk / "state")}
+        env = {"XDG_STATE_HOME": str(self.disk / "state"), "PYTHONFAULTHANDLER": "1"}
         self.gateway = Gateway(world, self.models, env=env, **self.top)
         weights = [1 / rank**1.5 for rank in range(1, len(NAMES) + 1)]
         self.plan = enumerate(NAMES + self.chance.choices(NAMES, weights, k=total - len(NAMES)))
@@ -206,6 +206,7 @@ class Soak:
                     self.measure()
             except BaseException:
                 list(self.plan)
+                print("The gateway's exit status:", self.gateway.popen.poll(), file=sys.stderr)
                 raise
             finally:
                 self.is_up.set()
