@@ -4,6 +4,7 @@ Usage: python benchmarks/gateway/overhead.py [REQUESTS]
 """
 
 import asyncio
+import os
 import sys
 import time
 from statistics import median
@@ -28,6 +29,12 @@ async def answer(request: web.Request) -> web.StreamResponse:
     return response
 
 
+def cpu_seconds(pid: int) -> float:
+    """Unlike the time of a request, this hardly depends on what else the machine does."""
+    ticks = procfs.read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:13]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
 async def main(requests: int) -> None:
     model = {"cmd": [sys.executable, __file__, "--serve", "${PORT}"], "gpus": 0}
     with serving({"m": model}) as gateway:
@@ -35,6 +42,7 @@ async def main(requests: int) -> None:
             await ask(client, gateway.url, "m")
             direct, through = f"http://127.0.0.1:{gateway.models()['m']['port']}", gateway.url
             times: dict[str, list[float]] = {direct: [], through: []}
+            cpu_before = cpu_seconds(gateway.pid)
             for url in [direct, through] * requests:
                 times[url].append((await ask(client, url, "m", max_tokens=1))[0] * 1000)
                 await asyncio.sleep(0.001)
@@ -42,6 +50,8 @@ async def main(requests: int) -> None:
                 slow = percentile(times[url], 0.99)
                 print(f"{name}: median {median(times[url]):.2f} ms, 99th percentile {slow:.2f} ms")
             print(f"Added at the median: {median(times[through]) - median(times[direct]):.2f} ms")
+            cpu_ms = (cpu_seconds(gateway.pid) - cpu_before) * 1000 / requests
+            print(f"The gateway's CPU time for each: {cpu_ms:.2f} ms")
             print(f"The gateway's memory: {size(procfs.memory_bytes(gateway.pid, 'VmRSS'))}")
             for tokens in (50, 500):
                 began = time.perf_counter()
