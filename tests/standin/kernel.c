@@ -25,7 +25,8 @@ enum { FIRST_ID = 0x100, FIRST_MINOR = 40, FIRST_INSTANCE = 7 };
 /* The file position tells which device a descriptor stands for: this, plus the minor number. */
 enum { OPENED = 1 << 20, CONTROL_MINOR = 255 };
 
-static struct {
+/* Each thread has a client of its own, as the gateway's moves have. */
+static __thread struct {
     bool has_client;
     uint32_t device, subdevice;
     unsigned gpu;          /* of that device */
