@@ -100,10 +100,10 @@ class Vacancy:
     async def _offer(self, channel: Channel) -> bool:
         with suppress(Error, TimeoutError):
             async with asyncio.timeout(_ANSWER_S):
-                wish = await channel.expect("take over")
-            if wish["version"] != VERSION:
+                asked = await channel.expect("take over")
+            if asked["version"] != VERSION:
                 channel.send("refused", why="It is of another release. Stop it, and start afresh.")
-            elif wish["cluster"] != self._is_cluster:
+            elif asked["cluster"] != self._is_cluster:
                 channel.send("refused", why="Only one of the two uses Ray. Stop it first.")
             else:
                 machines = await self._backend.offer()

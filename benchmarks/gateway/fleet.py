@@ -15,7 +15,12 @@ from statistics import mean, median
 from harness import percentile
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.scheduling.simulation import Request, Server, Simulation, skewed_load
+from ckptscope.serving.scheduling.simulation import (
+    Request,
+    SimulatedServer,
+    Simulation,
+    skewed_load,
+)
 from ckptscope.serving.scheduling.state import Limits, Move, Tier
 from ckptscope.text import GIB, MIB
 
@@ -44,7 +49,8 @@ def simulate(per_second: float, swap: str, ram_gib: int) -> None:
     chance = random.Random(0)
     sizes = {f"m{n}": chance.choice((18, 27, 44)) * GIB for n in range(MODELS)}
     servers = [
-        Server(Model(n, (), memory=s, swap=swap), s, CONTEXT, IMAGE) for n, s in sizes.items()
+        SimulatedServer(Model(n, (), memory=s, swap=swap), s, CONTEXT, IMAGE)
+        for n, s in sizes.items()
     ]
     limits = Limits(400 * MIB, ram_gib * GIB, has_store=True, max_queue=10**6)
     fleet = Simulation(servers, [[80 * GIB] * 4] * MACHINES, limits, cost)

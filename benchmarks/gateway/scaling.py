@@ -9,7 +9,7 @@ Usage: python benchmarks/gateway/scaling.py
 import time
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.scheduling.simulation import Request, Server, Simulation
+from ckptscope.serving.scheduling.simulation import Request, SimulatedServer, Simulation
 from ckptscope.serving.scheduling.state import Limits
 from ckptscope.text import GIB, MIB
 
@@ -18,7 +18,7 @@ FEW, MANY = 100, 1000
 
 def cpu_seconds(count: int, gib: int, ram_gib: int) -> float:
     models = (Model(f"m{n}", (), memory=gib * GIB) for n in range(count))
-    servers = [Server(model, gib * GIB, GIB, 10 * GIB) for model in models]
+    servers = [SimulatedServer(model, gib * GIB, GIB, 10 * GIB) for model in models]
     limits = Limits(400 * MIB, ram_gib * GIB, has_store=True)
     machine = Simulation(servers, [[80 * GIB]], limits, lambda move: 0.5)
     requests = [Request(f"m{n % count}", 0, 1) for n in range(2 * count)]

@@ -13,7 +13,7 @@ from ckptscope import text
 from ckptscope.cli._actions import add_actions
 from ckptscope.cli._output import note, print_json, print_table
 from ckptscope.errors import Error
-from ckptscope.serving.gateway.client import Client
+from ckptscope.serving.gateway.client import GatewayClient
 
 _URL = "http://127.0.0.1:8080"
 _KEY_VARIABLES = ("CKPTSCOPE_ADMIN_KEY", "CKPTSCOPE_API_KEY")
@@ -27,8 +27,8 @@ def configure(parser: ArgumentParser) -> None:
         each.add_argument("name", metavar="NAME", help="the model, or an alias of it")
 
 
-def _client(args: Namespace) -> Client:
-    return Client(args.url, next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None))
+def _client(args: Namespace) -> GatewayClient:
+    return GatewayClient(args.url, next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None))
 
 
 def _row(name: str, row: dict[str, Any]) -> list[str]:

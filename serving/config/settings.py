@@ -110,15 +110,6 @@ class Model:
         return self.gpus if isinstance(self.gpus, int) else len(self.gpus)
 
     @property
-    def is_wanted(self) -> bool:
-        """Whether it belongs on the GPU even while nobody asks for it."""
-        return self.pin or self.resident
-
-    @property
-    def starts_unasked(self) -> bool:
-        return self.is_wanted or self.preload
-
-    @property
     def can_park(self) -> bool:
         return self.swap == "direct"
 

@@ -15,7 +15,7 @@ RANDOM_KEY = re.compile("ckpt-[0-9a-f]{48}")
 _KEY_FLAG = re.compile(r"--api[-_]key")
 
 
-class Guard(NamedTuple):
+class KeySetup(NamedTuple):
     """The key to send to a server, and what to add to its start so that it asks for that."""
 
     key: str | None = None
@@ -23,15 +23,15 @@ class Guard(NamedTuple):
     variables: Mapping[str, str] = {}
 
 
-def guard(model: Model, environment: Mapping[str, str]) -> Guard:
+def choose(model: Model, environment: Mapping[str, str]) -> KeySetup:
     """Return the model's `api_key`, or a random one for a known engine that was given none."""
     engine = identify(model.cmd)
     if model.api_key == "" or not engine or _has_own_key(engine, model, environment):
-        return Guard(model.api_key or None)
+        return KeySetup(model.api_key or None)
     key = model.api_key or f"ckpt-{secrets.token_hex(24)}"
     if engine.key_variable:
-        return Guard(key, variables={engine.key_variable: key})
-    return Guard(key, words=(f"--api-key={key}",))
+        return KeySetup(key, variables={engine.key_variable: key})
+    return KeySetup(key, words=(f"--api-key={key}",))
 
 
 def _has_own_key(engine: Engine, model: Model, environment: Mapping[str, str]) -> bool:

@@ -27,7 +27,7 @@ class GatewayError(Error):
         self.code = code
 
 
-class Client:
+class GatewayClient:
     """It follows no redirect and uses no proxy, so the key goes only to `url`."""
 
     def __init__(self, url: str, key: str | None = None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from ckptscope.serving.exchange import UNREACHED, Rejected, asleep, for_clients, no_such_model
 from ckptscope.serving.machine.lease import Lease
 from ckptscope.serving.machine.mover import Mover
-from ckptscope.serving.machine.watch import Watch
+from ckptscope.serving.machine.watchdog import Watchdog
 from ckptscope.serving.scheduling.instance import Instance
 from ckptscope.serving.scheduling.state import Refusal
 
@@ -17,8 +17,8 @@ Admit = Callable[[str, str | None, bool], Awaitable[Lease]]
 class Admissions:
     """`leases` are those in force. After `redirect`, another gateway gives them."""
 
-    def __init__(self, mover: Mover, watch: Watch) -> None:
-        self._mover, self._watch = mover, watch
+    def __init__(self, mover: Mover, watchdog: Watchdog) -> None:
+        self._mover, self._watchdog = mover, watchdog
         self._scheduler, self._loop = mover.scheduler, mover.loop
         self.leases: set[Lease] = set()
         self._tickets: set[asyncio.Future[Instance | Refusal | None]] = set()
@@ -106,7 +106,7 @@ class Admissions:
             self.leases.discard(lease)
             self._scheduler.leave(instance, self._loop.time() if counts else None)
             if timed_out and self._mover.servers.get(instance) is server:
-                self._watch.timed_out(instance)
+                self._watchdog.timed_out(instance)
             self._mover.plan_soon()
 
         address = record.pid, record.port, record.key

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ckptscope.serving.config import Model
 from ckptscope.serving.machine import leftovers, moves, ports, stopping
-from ckptscope.serving.machine.records import Record
+from ckptscope.serving.machine.records import ServerRecord
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.machine.site import Site
 from ckptscope.serving.machine.threads import blocking
@@ -18,7 +18,7 @@ class Found(NamedTuple):
     """One that is still there with the outcome of a stop is starting."""
 
     server: Server
-    record: Record
+    record: ServerRecord
     outcome: Outcome
     is_current: bool  # its model has the same settings as when it started
 
@@ -30,7 +30,7 @@ async def adopt_all(site: Site, shared: bool, is_hand_over: bool) -> list[Found]
     return sorted(found, key=lambda one: -one.outcome.tier)
 
 
-async def _adopt(site: Site, record: Record, is_hand_over: bool) -> Found:
+async def _adopt(site: Site, record: ServerRecord, is_hand_over: bool) -> Found:
     model = site.config.models.get(record.model)
     is_ours = {*record.gpus} <= {*site.uuids}
     is_current = bool(model and model.fingerprint == record.fingerprint and is_ours)

@@ -45,13 +45,13 @@ def launch(model: Model, site: Site, port: int, uuids: Sequence[str]) -> Launch:
         env |= WITHOUT_MULTICAST_OR_FABRIC
     env["PORT"] = str(port)
     env |= {name: value.replace(PORT, str(port)) for name, value in model.env.items()}
-    guard = keys.guard(model, env)
-    env |= guard.variables
+    setup = keys.choose(model, env)
+    env |= setup.variables
     mark = None
     if not model.snapshot:  # whose replicas would all have the same
         mark = env[MARK] = str(site.records.folder / secrets.token_hex(8))
-    elif guard.key:
-        env[SERVER_KEY] = guard.key
+    elif setup.key:
+        env[SERVER_KEY] = setup.key
     env.setdefault("SPT_NOENV", "1")  # or setproctitle, which engines use, wipes /proc/PID/environ
     if model.swap != "restart":
         # The staging path's kept buffer is as large as all that the server holds on the GPU.
@@ -60,4 +60,4 @@ def launch(model: Model, site: Site, port: int, uuids: Sequence[str]) -> Launch:
         )
         env = launching.environment(options, env)
     words = [word.replace(PORT, str(port)) for word in model.cmd]
-    return Launch([*words, *guard.words], env, guard.key, mark)
+    return Launch([*words, *setup.words], env, setup.key, mark)

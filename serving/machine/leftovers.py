@@ -10,14 +10,14 @@ from ckptscope.errors import Error
 from ckptscope.serving.config import Model
 from ckptscope.serving.machine import process
 from ckptscope.serving.machine.logs import Logs
-from ckptscope.serving.machine.records import Record, Records, boot
+from ckptscope.serving.machine.records import Records, ServerRecord, boot
 
 
-def _file_name(record: Record) -> str:
+def _file_name(record: ServerRecord) -> str:
     return Model(record.model, ()).file_name
 
 
-def with_log(record: Record, folder: Path) -> Record:
+def with_log(record: ServerRecord, folder: Path) -> ServerRecord:
     """Return the record with its log named, which version 1 leaves out."""
     return record._replace(log=record.log or str(folder / f"{_file_name(record)}.log"))
 
@@ -37,14 +37,14 @@ def _signs() -> dict[tuple[str, str], int]:
     return signs
 
 
-def _in_folder(records: Records, signs: dict[tuple[str, str], int]) -> list[Record]:
+def _in_folder(records: Records, signs: dict[tuple[str, str], int]) -> list[ServerRecord]:
     """Its records, and one made up for each server that was killed before it could have one."""
     found = [with_log(record, records.folder) for record in records.left_behind()]
     known = {sign for record in found for sign in (record.log, record.mark)}
-    strays: dict[int, Record] = {}
+    strays: dict[int, ServerRecord] = {}
     for (kind, sign), pid in signs.items():
         if Path(sign).parent == records.folder and sign not in known:
-            stray = strays.get(pid) or Record(
+            stray = strays.get(pid) or ServerRecord(
                 "", "", pid, procfs.start_time(pid) or 0, boot(), 0, []
             )
             strays[pid] = stray._replace(log=sign) if kind == "log" else stray._replace(mark=sign)
@@ -52,7 +52,7 @@ def _in_folder(records: Records, signs: dict[tuple[str, str], int]) -> list[Reco
     return found + [stray for pid, stray in strays.items() if pid not in recorded]
 
 
-def _move_here(record: Record, theirs: Records, ours: Records, logs: Logs) -> Record:
+def _move_here(record: ServerRecord, theirs: Records, ours: Records, logs: Logs) -> ServerRecord:
     """Its log comes along. One that cannot be moved would confuse a gateway that uses the folder
     again, so that server is only cleared."""
     if record.model:
@@ -68,7 +68,7 @@ def _move_here(record: Record, theirs: Records, ours: Records, logs: Logs) -> Re
     return record
 
 
-def find(ours: Records, logs: Logs, uuids: Collection[str], shared: bool) -> list[Record]:
+def find(ours: Records, logs: Logs, uuids: Collection[str], shared: bool) -> list[ServerRecord]:
     """Return what earlier gateways left in our folder, and in those that they have abandoned.
 
     Those are the folders beside ours, as when the file has moved, and the folders of our own file

@@ -30,12 +30,12 @@ class Logs:
         self._taken: set[Path] = set()
         self._lock = threading.Lock()
 
-    def take(self, file_name: str, wish: str | None = None) -> Path:
+    def take(self, file_name: str, in_use: str | None = None) -> Path:
         """Return the first of a model's logs that is free, or the one that a server has already."""
         with self._lock:
             names = (f"{file_name}{f'.{n}' * (n > 1)}.log" for n in itertools.count(1))
             paths = (self._folder / name for name in names)
-            path = Path(wish) if wish else next(one for one in paths if one not in self._taken)
+            path = Path(in_use) if in_use else next(one for one in paths if one not in self._taken)
             self._taken.add(path)
             return path
 

@@ -40,7 +40,7 @@ def adopt(server: Server, is_of_use: bool) -> Outcome:
         # This waits for whatever the earlier gateway had begun, and for its undoing.
         outcome = swapping.settle(server) if is_of_use else _glance(server)
     except NotCuda:
-        outcome = Outcome(Tier.RUNNING, size=record.size or 0, unreachable=bool(record.size))
+        outcome = Outcome(Tier.RUNNING, size=record.size or 0, must_stop=bool(record.size))
     except (Error, OSError):
         server.tier = Tier.PARKED  # at best it is locked, and could not tidy up
         return stopping.stop(server)
@@ -49,8 +49,8 @@ def adopt(server: Server, is_of_use: bool) -> Outcome:
         server.suspended = {*server.cuda_pids}
     if not is_of_use:
         return stopping.stop(server)
-    must_stop = outcome.unreachable or not server.swaps
-    return outcome._replace(size=outcome.size or record.size, unreachable=must_stop)
+    must_stop = outcome.must_stop or not server.swaps
+    return outcome._replace(size=outcome.size or record.size, must_stop=must_stop)
 
 
 def _glance(server: Server) -> Outcome:

@@ -26,7 +26,7 @@ from ckptscope.serving.machine.site import Site
 from ckptscope.serving.machine.succession import Predecessor, Successor
 from ckptscope.serving.machine.threads import blocking
 from ckptscope.serving.machine.upstream import Connections
-from ckptscope.serving.machine.watch import Watch
+from ckptscope.serving.machine.watchdog import Watchdog
 from ckptscope.serving.scheduling import placement
 from ckptscope.serving.scheduling.pool import whole_share
 from ckptscope.serving.scheduling.scheduler import ON_DEMAND, Scheduler
@@ -72,11 +72,11 @@ class Node:
             )
         self._connections = Connections()
         self._preload(())
-        await self._watch.start()
+        await self._watchdog.start()
         self._mover.plan()
 
     async def close(self) -> None:
-        self._watch.close()
+        self._watchdog.close()
         if self._successor:
             self._successor.close()
         await self._connections.close()
@@ -105,7 +105,7 @@ class Node:
 
     async def offer(self) -> Directions:
         if not self._successor:
-            self._successor = Successor(self._mover, self._watch, self._admissions, self._let_go)
+            self._successor = Successor(self._mover, self._watchdog, self._admissions, self._let_go)
         return {HERE: self._successor.address}
 
     def has_handed_over(self) -> bool:
@@ -205,7 +205,7 @@ class Node:
         return await blocking(read)
 
     def problems(self) -> list[str]:
-        return [] if self.has_handed_over() else self._watch.problems()
+        return [] if self.has_handed_over() else self._watchdog.problems()
 
     def unready(self) -> list[str]:
         return [
@@ -231,8 +231,8 @@ class Node:
         models, totals = self._config.models.values(), [*map(gpus.total, site.gpus)]
         self._scheduler = Scheduler(models, totals, self._limits(), self._cluster)
         self._mover = Mover(site, self._scheduler, self._event)
-        self._watch = Watch(self._mover)
-        self._admissions = Admissions(self._mover, self._watch)
+        self._watchdog = Watchdog(self._mover)
+        self._admissions = Admissions(self._mover, self._watchdog)
         for server, record, outcome, is_current in found:
             if server.record:
                 numbers = tuple(site.uuids.index(one) for one in record.gpus if one in site.uuids)
@@ -253,7 +253,7 @@ class Node:
                         server.child.poll()
                 await asyncio.sleep(_POLL_S)
 
-        self._watch.close()
+        self._watchdog.close()
         self._mover.abandon()
         self._reaper = asyncio.create_task(reap())
         self._site.records.close()

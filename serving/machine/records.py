@@ -19,7 +19,7 @@ _MOST_PER_MACHINE = 64
 _LOCK_PATIENCE_S = 0.5  # another gateway may be looking whether the folder is abandoned
 
 
-class Record(NamedTuple):
+class ServerRecord(NamedTuple):
     """One server's process, and all that is needed to stop it once its model is gone."""
 
     model: str
@@ -66,7 +66,7 @@ class Records:
     def __init__(self, folder: Path, lock: int) -> None:
         self.folder, self.lock = folder, lock
         self.trouble: str | None = None  # why the folder is behind
-        self._behind: dict[int, Record | None] = {}
+        self._behind: dict[int, ServerRecord | None] = {}
         self._writing = threading.Lock()
 
     @classmethod
@@ -104,7 +104,7 @@ class Records:
         if lock >= 0:
             os.close(lock)
 
-    def left_behind(self) -> list[Record]:
+    def left_behind(self) -> list[ServerRecord]:
         """Return the records of an earlier gateway whose processes may still be there."""
         found = []
         for path in sorted(self.folder.glob("*.json")):
@@ -115,7 +115,7 @@ class Records:
                         f"{path} has version {version}, which a newer ckptscope wrote. Use that "
                         "one, or stop the server that the file names and remove it."
                     )
-                record = Record(**fields)
+                record = ServerRecord(**fields)
             except (ValueError, TypeError, KeyError, AttributeError):
                 record = None  # cut short by a power failure, which its process did not outlive
             if record and record.boot == boot():
@@ -128,15 +128,15 @@ class Records:
             ).values()
         ]
 
-    def unwritten(self) -> list[Record]:
+    def unwritten(self) -> list[ServerRecord]:
         """Return the records that the folder lacks, or has an older form of."""
         with self._writing:
             return [record for record in self._behind.values() if record]
 
-    def write(self, record: Record) -> None:
+    def write(self, record: ServerRecord) -> None:
         self._change(record.pid, record)
 
-    def remove(self, record: Record) -> None:
+    def remove(self, record: ServerRecord) -> None:
         self._change(record.pid, None)
 
     def flush(self) -> None:
@@ -151,12 +151,12 @@ class Records:
                     trouble = getattr(error, "strerror", None) or str(error).rstrip(".")
             self.trouble = trouble
 
-    def _change(self, pid: int, record: Record | None) -> None:
+    def _change(self, pid: int, record: ServerRecord | None) -> None:
         with self._writing:
             self._behind[pid] = record
         self.flush()
 
-    def _store(self, path: Path, record: Record | None) -> None:
+    def _store(self, path: Path, record: ServerRecord | None) -> None:
         if record:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             with replacing(path) as file:

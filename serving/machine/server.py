@@ -18,7 +18,7 @@ from ckptscope.serving.config import Model
 from ckptscope.serving.exchange import LOG_QUOTE
 from ckptscope.serving.machine import logs
 from ckptscope.serving.machine.process import Family
-from ckptscope.serving.machine.records import Record
+from ckptscope.serving.machine.records import ServerRecord
 from ckptscope.serving.machine.site import Site
 from ckptscope.serving.scheduling.state import Tier
 
@@ -28,7 +28,7 @@ PROBE_S = 5.0
 class Server:
     """Whoever drives its process holds `driving`. A move that passes its `deadline` is given up."""
 
-    def __init__(self, model: Model, site: Site, record: Record | None = None) -> None:
+    def __init__(self, model: Model, site: Site, record: ServerRecord | None = None) -> None:
         self.model, self.site, self.record = model, site, record
         self.log: Path | None = Path(record.log) if record and record.log else None
         self.log_start = 0
@@ -66,7 +66,7 @@ class Server:
         detached = (pid for pid, started in self.detached.items() if procfs.remains(pid, started))
         return [self.record.pid, *detached] if self.record else []
 
-    def note(self, record: Record) -> None:
+    def note(self, record: ServerRecord) -> None:
         self.record = record
         self.site.servers[self] = None
         self.site.records.write(record)

@@ -224,7 +224,7 @@ class Saved:
                 yield each.name
 
     def _remove(self, *names: str) -> None:
-        """If the store is in use, they are withdrawn, and a later sweep frees their space."""
+        """If the store is in use, they are withdrawn, and a later collection frees their space."""
         with suppress(Error, OSError):
             if names:
                 self._store.remove(*names, wait=0)

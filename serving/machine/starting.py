@@ -23,7 +23,7 @@ from ckptscope.serving.machine import (
     stopping,
     swapping,
 )
-from ckptscope.serving.machine.records import Record, boot
+from ckptscope.serving.machine.records import ServerRecord, boot
 from ckptscope.serving.machine.server import PROBE_S, Server
 from ckptscope.serving.scheduling.state import Outcome, Tier
 from ckptscope.text import printable
@@ -56,9 +56,9 @@ def start(
     server.allow(model.start_timeout + PROBE_S)
     server.find_detached()
     outcome = _measure(server, uuids, before)
-    outcome = outcome._replace(unreachable=outcome.unreachable or not server.swaps)
+    outcome = outcome._replace(must_stop=outcome.must_stop or not server.swaps)
     server.parks = model.can_park and not outcome.estimated
-    if try_out and not outcome.unreachable:
+    if try_out and not outcome.must_stop:
         try_out(server)
         outcome = outcome._replace(host=_measure(server, uuids, before).host)
     if saved and server.child:
@@ -72,7 +72,7 @@ def _note(
     server: Server, pid: int, port: int, uuids: list[str], key: str | None, mark: str | None = None
 ) -> None:
     model = server.model
-    record = Record(
+    record = ServerRecord(
         model.name, model.fingerprint, pid, procfs.start_time(pid) or 0, boot(), port, uuids
     )
     stop_cmd = [word.replace(PORT, str(port)).replace(PID, str(pid)) for word in model.stop_cmd]
@@ -219,7 +219,7 @@ def _measure_from_outside(
     new = [pid for pid in listed if pid not in known and owners.get(pid, server) is server]
     if before and new:
         server.note(server.record._replace(outside=new))
-        return Outcome(Tier.RUNNING, size=gpus.used_by([server], after)[server], unreachable=True)
+        return Outcome(Tier.RUNNING, size=gpus.used_by([server], after)[server], must_stop=True)
     if not listed and (fall := _fall(before, after, uuids)) > gpus.NOISE:
-        return Outcome(Tier.RUNNING, size=fall, estimated=True, unreachable=True)
+        return Outcome(Tier.RUNNING, size=fall, estimated=True, must_stop=True)
     return Outcome(Tier.RUNNING, size=0)

@@ -10,7 +10,7 @@ from ckptscope.checkpoint.errors import NotCuda
 from ckptscope.checkpoint.host import killing
 from ckptscope.errors import Error
 from ckptscope.serving.machine import environment, ports, storage, swapping
-from ckptscope.serving.machine.records import Record
+from ckptscope.serving.machine.records import ServerRecord
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.scheduling.state import Outcome, Tier
 
@@ -82,7 +82,7 @@ def _leave_the_gpu(server: Server) -> None:
         server.site.notice(f"{server.model.name} has to end on the GPU. {error}")
 
 
-def _run_stop_command(server: Server, record: Record) -> bool:
+def _run_stop_command(server: Server, record: ServerRecord) -> bool:
     """Return whether it worked. It runs even if the server has died: a container may be left."""
     if not record.stop_cmd:
         return False
@@ -122,7 +122,7 @@ def _forget(server: Server) -> None:
         server.child.poll()
     if record:
         if (store := record.store or site.config.store) and record.pins:
-            storage.sweep(store, record.pins)
+            storage.collect(store, record.pins)
         site.records.remove(record)
         ports.release(record.port)
     if log:

@@ -29,7 +29,7 @@ def expect_pins(server: Server, pids: Collection[int]) -> None:
     server.note(server.record._replace(pins=owners, store=server.site.config.store))
 
 
-def sweep(folder: str, ended: Collection[str] = ()) -> None:
+def collect(folder: str, ended: Collection[str] = ()) -> None:
     """Free what nothing needs, having removed the pins of a server that has ended.
 
     `ended` has their names, or their owners. Pins that a dump needs stay, and so do those of other
@@ -44,7 +44,7 @@ def sweep(folder: str, ended: Collection[str] = ()) -> None:
 
 
 def trim(site: Site) -> None:
-    """Evict what is over `store_limit`, and sweep.
+    """Evict what is over `store_limit`, and collect.
 
     Only a gateway's snapshots go, since those can be made again, and none whose model has a server.
     """
@@ -67,4 +67,4 @@ def trim(site: Site) -> None:
                     "needed. See `ckptscope snapshot list`."
                 )
     if folder:
-        sweep(folder)
+        collect(folder)

@@ -19,8 +19,8 @@ from ckptscope.serving.machine.admissions import Admissions
 from ckptscope.serving.machine.channel import Channel, Door, Message
 from ckptscope.serving.machine.lease import Lease
 from ckptscope.serving.machine.mover import Mover
-from ckptscope.serving.machine.records import Record, Records
-from ckptscope.serving.machine.watch import Watch
+from ckptscope.serving.machine.records import Records, ServerRecord
+from ckptscope.serving.machine.watchdog import Watchdog
 
 _ADOPTION_S = 60.0  # no model can be swapped in meanwhile
 
@@ -29,9 +29,9 @@ class Successor:
     """The old gateway's side. `on_done` is called once the servers are no longer ours."""
 
     def __init__(
-        self, mover: Mover, watch: Watch, admissions: Admissions, on_done: Callable[[], None]
+        self, mover: Mover, watchdog: Watchdog, admissions: Admissions, on_done: Callable[[], None]
     ) -> None:
-        self._mover, self._watch, self._admissions = mover, watch, admissions
+        self._mover, self._watchdog, self._admissions = mover, watchdog, admissions
         self._on_done = on_done
         self.address = secrets.token_hex(16)
         self.channel: Channel | None = None  # once it has taken over
@@ -61,7 +61,7 @@ class Successor:
         site = self._mover.site
         site.is_paused = True
         try:
-            while not (self._mover.is_still and self._watch.is_still) and not channel.is_closed:
+            while not (self._mover.is_still and self._watchdog.is_still) and not channel.is_closed:
                 await asyncio.sleep(0.01)
             site.records.flush()
             for record in site.records.unwritten():
@@ -136,7 +136,7 @@ class Predecessor:
         """Return its folder, once it has let its moves end."""
         unwritten = []
         while (message := await self._channel.expect("record", "folder"))["kind"] == "record":
-            unwritten.append(Record(**message["record"]))
+            unwritten.append(ServerRecord(**message["record"]))
         records = Records(Path(message["path"]), message["fds"][0])
         for record in unwritten:
             records.write(record)

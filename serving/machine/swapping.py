@@ -133,7 +133,7 @@ def suspend(server: Server, target: Tier, holds: int | None = None) -> Outcome:
     except Error as error:
         if not folder or error.code != "no_room":
             raise
-        storage.sweep(folder)
+        storage.collect(folder)
         server.steps |= members.suspend(store=folder).steps
     return measure(server, members, Tier.HOST)._replace(size=size)
 

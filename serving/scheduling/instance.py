@@ -24,14 +24,14 @@ class Instance:
     tier: Tier = Tier.STOPPED
     move: Move | None = None
     gpus: tuple[int, ...] = ()  # fixed for the life of its process
-    claim: int = 0  # on each of its GPUs, while it is on its way in
+    reserved: int = 0  # on each of its GPUs, while it is on its way in
     context: int = 0
     pieces: Pieces | None = None
     host: int = 0
     image: int | None = None  # what it last took of host RAM when it was off the GPU
     image_guess: int = 0  # until then
     alone: bool = False  # it did not fit beside others, so its next try gets the GPUs to itself
-    unreachable: bool = False  # it can leave the GPU only by stopping
+    must_stop: bool = False  # it can leave the GPU only by stopping
 
     in_flight: int = 0
     asked: bool = False  # waiting requests count on it
@@ -88,7 +88,7 @@ class Instance:
 
     @property
     def can_swap(self) -> bool:
-        return self.model.swap != "restart" and not self.unreachable and not self.retiring
+        return self.model.swap != "restart" and not self.must_stop and not self.retiring
 
     @property
     def waiting_since(self) -> float:
@@ -100,7 +100,7 @@ class Instance:
     def gpu_bytes(self, tier: Tier) -> int:
         """What it takes of each of its GPUs in that tier."""
         if tier == Tier.RUNNING:
-            return (self.size or 0) if self.tier == Tier.RUNNING else self.claim
+            return (self.size or 0) if self.tier == Tier.RUNNING else self.reserved
         left = self.pieces.movable if self.pieces and self.tier == Tier.PARKED else 0
         return self.context + left if tier == Tier.PARKED else 0
 

@@ -54,7 +54,7 @@ class Memory:
         self._note_size(instance, outcome, now)
         instance.tier = outcome.tier
         instance.draining &= outcome.tier == Tier.RUNNING
-        instance.unreachable |= outcome.unreachable
+        instance.must_stop |= outcome.must_stop
         instance.pieces = outcome.pieces
         is_in_part = outcome.tier == Tier.PARKED and outcome.pieces and outcome.pieces.movable
         # The direct path leaves zeros out, so its image may be a small part of the whole.
@@ -74,22 +74,24 @@ class Memory:
             instance.host = 0
         if outcome.tier == Tier.STOPPED:
             instance.gpus, instance.failed_moves, instance.measured = (), 0, None
-            instance.unreachable = False
+            instance.must_stop = False
             instance.size = instance.pool.size
         self._census.file(instance)
 
     def misfit(self, instance: Instance) -> str | None:
         """Return why a stopped instance can never run on this machine, if that is so."""
-        name, wish, count = instance.name, instance.model.gpus, instance.model.gpu_count
+        name, asked_for, count = instance.name, instance.model.gpus, instance.model.gpu_count
         if not self.totals or not count:
             return None
         room = dict(enumerate(self.totals))
         for other in self._census.active:
             for gpu in other.gpus if other.is_pinned and other.tier == Tier.RUNNING else ():
                 room[gpu] -= other.size or 0
-        usable = [gpu for gpu in room if isinstance(wish, int) or gpu in wish]
+        usable = [gpu for gpu in room if isinstance(asked_for, int) or gpu in asked_for]
         if len(usable) < count:
-            asked = f"{wish} GPUs" if isinstance(wish, int) else f"the GPUs {list(wish)}"
+            asked = (
+                f"{asked_for} GPUs" if isinstance(asked_for, int) else f"the GPUs {list(asked_for)}"
+            )
             return f"{name} needs {asked}, and this machine has {len(room)}."
         if (most := sorted(room[gpu] for gpu in usable)[-count]) < (instance.size or 0):
             return (
@@ -103,7 +105,7 @@ class Memory:
         pool, is_new = instance.pool, instance.tier == Tier.STOPPED
         if outcome.size is None or (outcome.estimated and instance.size):
             if outcome.tier == Tier.RUNNING and instance.size is None:
-                instance.size = instance.claim
+                instance.size = instance.reserved
             return
         instance.measured = outcome.size
         size = max(instance.model.memory or 0, outcome.size)

@@ -57,9 +57,9 @@ class Planner:
         Return False if pinned models and other programs leave too little, whoever is evicted.
         """
         gpus = instance.gpus if instance.tier else self._choose_gpus(instance, guess)
-        if (claim := self._claim(instance, gpus, guess)) is None:
+        if (reserved := self._reservation(instance, gpus, guess)) is None:
             return False
-        need = claim - instance.gpu_bytes(instance.tier)
+        need = reserved - instance.gpu_bytes(instance.tier)
         neighbours = (other for gpu in gpus for other in self._on[gpu])
         if instance.size is None and any(n.size is None and n.move for n in neighbours):
             return True  # two that were never measured could not be told apart, nor both be safe
@@ -69,21 +69,21 @@ class Planner:
             return True
         self._descent.in_line.add(instance)
         if fits:
-            self._let_in(instance, gpus, claim)
+            self._let_in(instance, gpus, reserved)
         elif not self._make_room(instance, gpus, need):
             if is_urgent:
                 self._closed.update(gpus)
             else:
                 self._descent.in_line.remove(instance)
             return True
-        elif self._may_overlap(instance, claim):
-            self._let_in(instance, gpus, claim, overlaps=True)
+        elif self._may_overlap(instance, reserved):
+            self._let_in(instance, gpus, reserved, overlaps=True)
         for gpu in gpus:
             self._free[gpu] -= need
             self._soon[gpu] -= need
         return True
 
-    def _may_overlap(self, comer: Instance, claim: int) -> bool:
+    def _may_overlap(self, comer: Instance, reserved: int) -> bool:
         """Whether the parks under way make its room. For a moment it then takes every free byte,
         so nobody else on its GPUs may be running, coming in, or in a phase of the driver's."""
         if comer.tier != Tier.PARKED or not comer.pieces or comer.failed_moves:
@@ -95,14 +95,14 @@ class Planner:
                 return False
             if any(other.move and not other.pieces for other in others):
                 return False  # what it will keep is not known yet
-            if room - sum(other.gpu_bytes_soon for other in others) < claim:
+            if room - sum(other.gpu_bytes_soon for other in others) < reserved:
                 return False
         return True
 
     def _let_in(
-        self, instance: Instance, gpus: tuple[int, ...], claim: int, overlaps: bool = False
+        self, instance: Instance, gpus: tuple[int, ...], reserved: int, overlaps: bool = False
     ) -> None:
-        instance.gpus, instance.claim = gpus, claim
+        instance.gpus, instance.reserved = gpus, reserved
         is_asked = not instance.is_idle or instance.evicts == Eviction.IDLE
         why = "request" if is_asked else "restart" if instance.revive else "preload"
         self._descent.order(instance, Tier.RUNNING, why, overlaps=overlaps)
@@ -113,17 +113,17 @@ class Planner:
         """The emptiest GPUs on which it fits as things are, or else those in least demand."""
         if not self._capacity:
             return ()
-        if not isinstance(wish := instance.model.gpus, int):
-            return wish
-        if wish >= len(self._capacity):
+        if not isinstance(asked_for := instance.model.gpus, int):
+            return asked_for
+        if asked_for >= len(self._capacity):
             return tuple(range(len(self._capacity)))
         replicas = {gpu for each in instance.pool.instances.values() for gpu in each.gpus}
 
         def badness(gpu: int) -> tuple[float, ...]:
-            if (claim := self._claim(instance, (gpu,), guess)) is None:
+            if (reserved := self._reservation(instance, (gpu,), guess)) is None:
                 return (3,)
-            if claim <= self._soon[gpu]:
-                return 0, gpu in replicas, claim > self._free[gpu], -self._soon[gpu]
+            if reserved <= self._soon[gpu]:
+                return 0, gpu in replicas, reserved > self._free[gpu], -self._soon[gpu]
             here = self._on[gpu]
             draining = any(other in self.was_draining for other in here)
             priority = max((other.model.priority for other in here), default=0)
@@ -131,9 +131,11 @@ class Planner:
             crowd = gpu in replicas, priority, self._census.tied[gpu], used
             return 1 + (gpu in self._closed), not draining, *crowd
 
-        return tuple(sorted(sorted(range(len(self._capacity)), key=badness)[:wish]))
+        return tuple(sorted(sorted(range(len(self._capacity)), key=badness)[:asked_for]))
 
-    def _claim(self, instance: Instance, gpus: Sequence[int], guess: int | None) -> int | None:
+    def _reservation(
+        self, instance: Instance, gpus: Sequence[int], guess: int | None
+    ) -> int | None:
         """The bytes to set aside on each GPU, or None while no eviction could find that many."""
         if not gpus:
             return 0

@@ -110,7 +110,7 @@ class Scheduler:
             self.memory.settle(instance, outcome, self.limits.host_ram, now)
         else:
             free = min((self.memory.capacity[gpu] for gpu in gpus), default=0)
-            instance.claim = instance.size or self.memory.largest or free
+            instance.reserved = instance.size or self.memory.largest or free
             self._order_now(instance, Tier.RUNNING, "adopted", now)
         self._touched[pool] = None
         return instance

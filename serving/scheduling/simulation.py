@@ -20,7 +20,7 @@ from ckptscope.serving.scheduling.state import Limits, Move, Outcome, Pieces, Re
 _NEWS_S = 0.5  # how old a router's view of a machine may be
 
 
-class Server(NamedTuple):
+class SimulatedServer(NamedTuple):
     """What a simulated model really takes, which the scheduler learns only as it would in life."""
 
     model: Model
@@ -64,7 +64,7 @@ class Simulation:
 
     def __init__(
         self,
-        servers: Iterable[Server],
+        servers: Iterable[SimulatedServer],
         machines: Iterable[Sequence[int]],
         limits: Limits,
         cost: Callable[[Move], float],

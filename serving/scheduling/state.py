@@ -93,7 +93,7 @@ class Outcome(NamedTuple):
     error: str | None = None
     no_room: bool = False
     estimated: bool = False  # `size` is the fall in free memory, so anything beside it blurs it
-    unreachable: bool = False  # it cannot be swapped: it is in a container, or has no shim
+    must_stop: bool = False  # it cannot be swapped: it is in a container, or has no shim
     pieces: Pieces | None = None  # None: it can only leave whole
 
 

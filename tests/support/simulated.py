@@ -1,7 +1,7 @@
 """One machine on a made-up clock, for the scheduler's tests. Sizes are in small whole units."""
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.scheduling.simulation import Request, Server, Simulation
+from ckptscope.serving.scheduling.simulation import Request, SimulatedServer, Simulation
 from ckptscope.serving.scheduling.state import Limits, Pieces, Tier
 
 STOPPED, STORE, HOST, PARKED, RUNNING = Tier
@@ -10,7 +10,7 @@ STOPPED, STORE, HOST, PARKED, RUNNING = Tier
 def server(name, size, image=10, declared=True, dead=None, **settings):
     """With `dead`, the part of it that is a cache to drop, it can leave piece by piece."""
     model = Model(name, (), memory=size if declared else None, **settings)
-    return Server(model, size, 2, image, None if dead is None else Pieces(size - 2, dead))
+    return SimulatedServer(model, size, 2, image, None if dead is None else Pieces(size - 2, dead))
 
 
 class Machine(Simulation):

@@ -3,12 +3,12 @@
 import pytest
 
 from ckptscope.serving.config import Model
-from ckptscope.serving.engines.keys import RANDOM_KEY, Guard, guard
+from ckptscope.serving.engines.keys import RANDOM_KEY, KeySetup, choose
 from support.gateway import model
 
 
-def guard_of(command, env=None, **settings):
-    return guard(Model("a", tuple(command.split()), **settings), env or {})
+def setup_of(command, env=None, **settings):
+    return choose(Model("a", tuple(command.split()), **settings), env or {})
 
 
 @pytest.mark.parametrize(
@@ -21,16 +21,16 @@ def guard_of(command, env=None, **settings):
     ],
 )
 def test_a_known_engine_gets_a_random_key(command, variable):
-    key, words, variables = guard_of(command)
-    assert RANDOM_KEY.fullmatch(key) and key != guard_of(command).key
+    key, words, variables = setup_of(command)
+    assert RANDOM_KEY.fullmatch(key) and key != setup_of(command).key
     assert variables == ({variable: key} if variable else {})
     assert words == (() if variable else (f"--api-key={key}",))
 
 
 def test_no_key_is_forced_on_an_engine_that_has_one_or_is_unknown():
-    assert guard_of("vllm serve x --api-key k", api_key="k") == Guard("k")
-    assert guard_of("vllm serve x", {"VLLM_API_KEY": "k"}) == Guard()
-    assert guard_of("vllm serve x", api_key="") == guard_of("sh vllm.sh") == Guard()
+    assert setup_of("vllm serve x --api-key k", api_key="k") == KeySetup("k")
+    assert setup_of("vllm serve x", {"VLLM_API_KEY": "k"}) == KeySetup()
+    assert setup_of("vllm serve x", api_key="") == setup_of("sh vllm.sh") == KeySetup()
 
 
 def test_a_server_gets_its_own_key_in_place_of_the_clients(serve):

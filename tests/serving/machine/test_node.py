@@ -10,8 +10,8 @@ from ckptscope.errors import Error
 from ckptscope.serving.config import Config, Model
 from ckptscope.serving.distributed.actor import NodeActor
 from ckptscope.serving.exchange import Call
-from ckptscope.serving.machine import gpus, node, watch
-from ckptscope.serving.machine.records import Record, Records, boot
+from ckptscope.serving.machine import gpus, node, watchdog
+from ckptscope.serving.machine.records import Records, ServerRecord, boot
 from support.gateway import SERVER
 
 
@@ -21,8 +21,8 @@ def own_state_folder(tmp_path, monkeypatch):
 
 
 def test_a_server_that_lives_but_is_no_longer_ready_is_restarted(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "_WATCH_S", 0.02)
-    monkeypatch.setattr(watch, "_PROBE_EVERY_S", 0.05)
+    monkeypatch.setattr(watchdog, "_WATCH_S", 0.02)
+    monkeypatch.setattr(watchdog, "_PROBE_EVERY_S", 0.05)
     events, model = [], Model("a", tuple(SERVER), gpus=0)
 
     async def scenario(machine):
@@ -43,7 +43,7 @@ def test_a_server_that_lives_but_is_no_longer_ready_is_restarted(tmp_path, monke
 
 def test_records_of_another_boot_or_cut_short_are_dropped_and_newer_ones_refused(tmp_path):
     records = Records.take(tmp_path / "m.yaml")
-    records.write(kept := Record("a", "f", 11, 1, boot(), 1, [], outside=[], stop_cmd=[]))
+    records.write(kept := ServerRecord("a", "f", 11, 1, boot(), 1, [], outside=[], stop_cmd=[]))
     records.write(kept._replace(pid=12, boot="an earlier one"))
     (records.folder / "13.json").write_text('{"version": 1, "mo')
     assert records.left_behind() == [kept] and len([*records.folder.glob("*.json")]) == 1
@@ -66,8 +66,8 @@ def test_a_later_gateway_knows_version_1_records_and_snapshot_names(tmp_path):
 
 
 def test_health_fails_while_the_gpus_cannot_be_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch, "_WATCH_S", 0.02)
-    monkeypatch.setattr(watch, "_STALE_S", 0.5)
+    monkeypatch.setattr(watchdog, "_WATCH_S", 0.02)
+    monkeypatch.setattr(watchdog, "_STALE_S", 0.5)
     driver_answers = threading.Event()
     monkeypatch.setattr(nvml, "gpus", lambda: driver_answers.wait() and [])
 

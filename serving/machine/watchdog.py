@@ -20,11 +20,11 @@ _PROBE_EVERY_S = 10.0
 _PROBES_MISSED = 3
 _TIMEOUTS_IN_A_ROW = 3
 _SILENCE_S = 1.0  # of a server with requests, after which we ask whether somebody has locked it
-_SWEEP_EVERY_S = 600.0
+_TEND_STORE_EVERY_S = 600.0
 _STALE_S = 30.0
 
 
-class Watch:
+class Watchdog:
     """Asking a process where it is costs it a little, so that is done only when something hints at
     a change, and at each round of probes."""
 
@@ -33,7 +33,7 @@ class Watch:
         self._checks: dict[object, asyncio.Task[None]] = {}  # under way, by what they are for
         self._missed: Counter[Server] = Counter()
         self._last: Reading | None = None
-        self._observed_at = self._probed_at = self._swept_at = self._loop.time()
+        self._observed_at = self._probed_at = self._tended_at = self._loop.time()
         self._looked_at: dict[Server, float] = {}
         self._trouble: str | None = None
 
@@ -85,7 +85,7 @@ class Watch:
             if not self._site.is_paused:  # each on its own, so that one that hangs stops no other
                 self._begin("servers", self._check_servers())
                 self._begin("folder", self._keep_folder())
-                self._begin("store", self._sweep())
+                self._begin("store", self._tend_store())
             self._begin("gpus", self._observe())
 
     async def _check_servers(self) -> None:
@@ -119,9 +119,9 @@ class Watch:
             )
         self._trouble = records.trouble
 
-    async def _sweep(self) -> None:
-        if self._site.config.store and self._loop.time() - self._swept_at >= _SWEEP_EVERY_S:
-            self._swept_at = self._loop.time()
+    async def _tend_store(self) -> None:
+        if self._site.config.store and self._loop.time() - self._tended_at >= _TEND_STORE_EVERY_S:
+            self._tended_at = self._loop.time()
             await blocking(storage.trim, self._site)
 
     async def _observe(self) -> None:
