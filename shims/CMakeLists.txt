@@ -11,9 +11,9 @@ add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra $<$<BOOL:${CKPTSCOPE_WERROR}>:-Werror> -U_FORTIFY_SOURCE)
 
 # -z now: lazy binding would enter the loader inside a phase. nodelete: libcuda points into us.
-# libdl by its soname: before glibc 2.34 dlsym lives there, wherever it lives on this machine.
+# By their sonames: before glibc 2.34 dlsym and pthread_create live there, wherever they do here.
 add_link_options(-Wl,-z,now,-z,nodelete,-z,defs,--no-as-needed)
-link_libraries(-l:libdl.so.2)
+link_libraries(-l:libdl.so.2 -l:libpthread.so.0)
 
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
 list(FILTER sources EXCLUDE REGEX "(staging/transfer|guard/from_outside)\\.c$")

@@ -84,11 +84,11 @@ CALLED = [
     "cuModuleLoadData",
     "cuModuleUnload",
     "cuStreamCreate",
+    "cuStreamDestroy_v2",
     "cuStreamQuery",
     "cuStreamSynchronize",
     "cuThreadExchangeStreamCaptureMode",
 ]
-CALLED_BY_SNAPSHOTS = ("cuStreamDestroy_v2",)  # by the shim of 0.2.0, which they may carry
 # These would pass the driver's lock, and answer wrongly about memory that is away.
 _NEVER_WAITING = ("cuMemGetAccess", "cuPointerGetAttribute", "cuPointerGetAttributes")
 # The gate leads the whole API through itself, but for two functions that have never been stubs.
@@ -161,7 +161,7 @@ def inspect(path: Path) -> Inspection:
             "stubs": Requirement.of("the direct path", _stubs(library)),
             "driver_api": Requirement.of(
                 "the direct path",
-                {name: name in library.exports for name in (*CALLED, *CALLED_BY_SNAPSHOTS)},
+                {name: name in library.exports for name in CALLED},
             ),
         }
     inside, named = host.version_inside(str(path)), host.version_in_name(str(path))

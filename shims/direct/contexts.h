@@ -24,9 +24,9 @@ struct context {
     uint8_t uuid[16];
     void *survey, *size_up, *pack, *unpack;
     uint64_t workspace;
-    /* The service thread's own, from its first step on. Only ever this one: copies that run side by
-     * side slow each other down, and once a second created stream has run kernels, each kernel of
-     * the program's graphs takes 0.2 us longer. */
+    /* The service thread's own, and the only one from one checkpoint to the next. Copies that run
+     * side by side slow each other down. And once a second created stream has run kernels, each
+     * kernel of the program's graphs takes 0.2 us longer, until the context is rebuilt. */
     void *stream;
 };
 

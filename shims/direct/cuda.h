@@ -66,6 +66,7 @@ struct access_right {
     X(cuModuleLoadData, void **, const void *)                                                     \
     X(cuModuleUnload, void *)                                                                      \
     X(cuStreamCreate, void **, unsigned)                                                           \
+    X(cuStreamDestroy_v2, void *)                                                                  \
     X(cuStreamQuery, void *)                                                                       \
     X(cuStreamSynchronize, void *)                                                                 \
     X(cuThreadExchangeStreamCaptureMode, int *)

@@ -25,6 +25,7 @@ enum { LONGEST_WAIT_MS = 30000 }; /* for GPU memory; no command is answered mean
 
 static struct {
     bool started;
+    bool has_cuda; /* until the program initialises it, there is nothing to hook or to move */
     const char *why_not_hooked;
     uint32_t state; /* the driver's, after the last step */
     /* From the first unmap until all is back and checked. Meanwhile all regions stay held, also
@@ -36,16 +37,18 @@ static struct {
     struct direct_outcome checkpoint, restore, prepare;
 } path = {.keeper = &ram_keeper};
 
+void direct_expect(void) { path.started |= hooks_adopt(); }
+
 void direct_start(const struct library *libcuda) {
-    if (path.started || !hooks_adopt()) return;
-    path.started = true;
+    if (path.has_cuda || !hooks_adopt()) return;
+    path.started = path.has_cuda = true;
     path.why_not_hooked = cuda_hook(libcuda, hooks_vet_argument);
 }
 
 static const char *reason_it_cannot_work(void) {
     if (settings_invalid()) return "a CKPTSCOPE_ variable has an invalid value";
     if (!path.started) return "the program was not started with the direct path";
-    if (path.why_not_hooked) return path.why_not_hooked;
+    if (path.why_not_hooked || !path.has_cuda) return path.why_not_hooked;
     return cuda_is_hooked() ? NULL : "another tool has taken over libcuda's functions";
 }
 
@@ -178,11 +181,9 @@ static void close_gate_for(char *lock) {
     memcpy(lock + TIMEOUT_OFFSET, &timeout_ms, sizeof timeout_ms);
 }
 
-static void before(struct step *step) {
+static void take_step(struct step *step) {
     uint32_t result;
     bool locked = step->state == STATE_LOCKED;
-    if (!path.started) return;
-    gate_exempt_this_thread();
     if (step->action == ACTION_LOCK && step->state == STATE_RUNNING && !reason_to_stand_aside())
         close_gate_for(step->command);
     if (step->action == ACTION_CHECKPOINT && locked) path.alone = false;
@@ -201,6 +202,13 @@ static void before(struct step *step) {
     } else if (step->action == ACTION_UNLOCK) {
         answer(step, RESULT_WRONG_STATE);
     }
+}
+
+static void before(struct step *step) {
+    if (!path.started) return;
+    gate_exempt_this_thread();
+    take_step(step);
+    if (step->action == ACTION_CHECKPOINT && !step->answered) work_end_streams();
 }
 
 static void after(struct step *step) {
@@ -380,7 +388,7 @@ static void put_status(struct text *out) {
 
 static void forget(void) {
     if (!path.started) return;
-    path = (__typeof__(path)){.started = true, path.why_not_hooked, .keeper = &ram_keeper};
+    path = (__typeof__(path)){true, path.has_cuda, path.why_not_hooked, .keeper = &ram_keeper};
     gate_forget();
     away_forget();
     dead_forget();

@@ -6,6 +6,9 @@
 
 extern const struct participant direct_path;
 
+/* libcuda takes commands, and may or may not be initialised later. `direct_start` will tell. */
+void direct_expect(void);
+
 /* Hooks the driver's allocators if the settings ask for it. Call it before the program has
  * allocated anything. */
 void direct_start(const struct library *libcuda);

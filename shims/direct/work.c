@@ -51,6 +51,23 @@ static bool has_stream(struct work *work) {
     return true;
 }
 
+static void end_stream(const struct context *context) {
+    struct thread_setting before;
+    if (!context->stream || !context->usable || context_has_ended(context)) return;
+    if (!cuda_enter(context->handle, &before)) cuda.cuStreamDestroy_v2(context->stream);
+    cuda_leave(&before);
+}
+
+void work_end_streams(void) {
+    EACH_CONTEXT(context) {
+        if (!context->stream) continue;
+        bool borrowed = claim_try(&context->claim, service_thread);
+        if (context->claim == service_thread) end_stream(context);
+        context->stream = NULL;
+        if (borrowed) context->claim = NULL;
+    }
+}
+
 bool work_enter(struct work *work, struct context *context) {
     struct moves *moves = &work->moves;
     work->context = context;

@@ -80,6 +80,10 @@ bool cuda_did(struct work *work, int result);
 bool work_enter(struct work *work, struct context *context);
 bool work_leave(struct work *work);
 
+/* Before the driver's checkpoint. A stream of ours that went through one would ruin its context
+ * when we used it after the restore. */
+void work_end_streams(void);
+
 /* Sets `moves` to the chunks of its regions that are `wanted`, but for those that are dropped. */
 void work_list(struct work *work, bool (*wanted)(const struct region *region));
 bool is_chosen(const struct region *region);

@@ -1,5 +1,7 @@
 /* The way in. The shim interposes `ioctl` to notice libcuda: wrapping dlopen would change whose
  * RUNPATH applies. At libcuda's first ioctl its own import slots are pointed at the hooks below.
+ * It interposes `pthread_create` too, since libcuda may start its service thread and never make an
+ * ioctl: `cudaDriverGetVersion` is enough for that.
  * The hooks call libc through our imports, never through a saved slot: an unresolved slot would
  * make the loader overwrite our patch. */
 #include <dlfcn.h>
@@ -27,6 +29,15 @@ typedef int (*ioctl_function)(int, unsigned long, ...);
 static _Atomic(ioctl_function) next_ioctl; /* the one behind ours */
 static ioctl_function libcudas_ioctl;      /* the one that libcuda would have called */
 static atomic_bool hooking;
+
+typedef int (*create_function)(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
+static _Atomic(create_function) next_create;
+/* The process in which we look at who creates a thread, until libcuda is hooked. Not a forked child,
+ * whose loader's lock may be taken for good. And none if another library's `ioctl` is ahead of
+ * ours, since we would never learn that CUDA has started. */
+static _Atomic long watched_pid;
+
+enum moment { AT_FIRST_THREAD, AT_FIRST_IOCTL, LATE };
 
 static int hook_ioctl(int fd, unsigned long request, void *arg) {
     return record_ioctl(libcudas_ioctl, fd, request, arg, &CALLER);
@@ -62,8 +73,8 @@ static void after_fork(void) {
     recorder_after_fork();
 }
 
-/* `early` says that libcuda is only just starting, so that the program has allocated nothing. */
-static void hook(const struct library *libcuda, bool early) {
+/* Unless it is `LATE`, the program has allocated nothing yet. */
+static void hook(const struct library *libcuda, enum moment moment) {
     static bool started;
     if (!started) {
         /* Without this, a child would take its parent's buffers and threads for its own. */
@@ -80,23 +91,29 @@ static void hook(const struct library *libcuda, bool early) {
     bool phases =
         redirect(libcuda, "write", service_write) && redirect(libcuda, "read", service_read);
     staging_set_hooked(maps && copies && unmaps && phases);
-    if (early && phases) direct_start(libcuda);
-    redirect(libcuda, "ioctl", hook_ioctl);
+    watched_pid = 0;
+    if (moment == AT_FIRST_THREAD && phases) direct_expect();
+    if (moment == AT_FIRST_IOCTL && phases) direct_start(libcuda);
+    if (moment != AT_FIRST_THREAD) redirect(libcuda, "ioctl", hook_ioctl);
 }
 
-static void hook_once_at_a_time(const struct library *libcuda, bool early) {
+static void hook_once_at_a_time(const struct library *libcuda, enum moment moment) {
     if (atomic_exchange(&hooking, true)) return;
     int saved = errno;
-    hook(libcuda, early);
+    hook(libcuda, moment);
     hooking = false;
     errno = saved;
 }
+
+static int our_ioctl(int fd, unsigned long request, ...) __attribute__((alias("ioctl"), nothrow));
 
 /* Also called from `ioctl`: another library's constructor may start CUDA before ours has run. */
 __attribute__((constructor)) static void set_up(void) {
     int saved = errno;
     if (!next_ioctl) {
         settings_from_environment();
+        next_create = (create_function)dlsym(RTLD_NEXT, "pthread_create");
+        if (dlsym(RTLD_DEFAULT, "ioctl") == (void *)our_ioctl) watched_pid = sys(SYS_getpid);
         next_ioctl = libcudas_ioctl = (ioctl_function)dlsym(RTLD_NEXT, "ioctl");
     }
     errno = saved;
@@ -115,8 +132,17 @@ EXPORT int ioctl(int fd, unsigned long request, ...) {
     if (_IOC_TYPE(request) != NVIDIA_IOCTL_MAGIC || in_phase ||
         !libcuda_at(__builtin_return_address(0), &libcuda))
         return next_ioctl(fd, request, arg);
-    hook_once_at_a_time(&libcuda, true);
+    hook_once_at_a_time(&libcuda, AT_FIRST_IOCTL);
     return record_ioctl(libcudas_ioctl, fd, request, arg, &CALLER);
+}
+
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
+                          void *(*run)(void *), void *argument) {
+    struct library libcuda;
+    if (!next_create) set_up();
+    if (watched_pid && watched_pid == sys(SYS_getpid) && libcuda_at((void *)run, &libcuda))
+        hook_once_at_a_time(&libcuda, AT_FIRST_THREAD);
+    return next_create(thread, attributes, run, argument);
 }
 
 /* The way in for a running process: a debugger loads this library and calls this, once libcuda is
@@ -128,6 +154,6 @@ EXPORT int ckptscope_attach(int fast) {
     ioctl_function first = (ioctl_function)dlsym(RTLD_DEFAULT, "ioctl");
     if (first) libcudas_ioctl = first;
     settings.fast = fast;
-    hook_once_at_a_time(&libcuda, false);
+    hook_once_at_a_time(&libcuda, LATE);
     return true;
 }

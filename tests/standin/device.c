@@ -65,10 +65,9 @@ void hold(const char *word) {
     while (fault(word)) usleep(2000);
 }
 
-int cuInit(unsigned flags) {
-    char *context;
-    if (flags || !getenv("STANDIN_DIR") || fault("no-device")) return 100;
-    if (owner == getpid()) return OK;
+/* Not in the real driver, which does this much for cudaDriverGetVersion. */
+void standin_start_service_only(void) {
+    if (owner == getpid()) return;
     owner = getpid();
     state = RUNNING;
     reset_calls();
@@ -76,6 +75,15 @@ int cuInit(unsigned flags) {
     reset_memory();
     reset_sharing();
     start_service();
+}
+
+int cuInit(unsigned flags) {
+    static pid_t initialised_in;
+    char *context;
+    if (flags || !getenv("STANDIN_DIR") || fault("no-device")) return 100;
+    if (initialised_in == getpid()) return OK;
+    initialised_in = getpid();
+    standin_start_service_only();
     open_devices();
     return allocate(&context, CONTEXT_BYTES); /* it counts only once there is one */
 }

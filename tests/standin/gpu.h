@@ -116,3 +116,4 @@ struct operation {
 int queue(void *stream, struct operation operation);
 bool work_or_events_exist(void);
 void reset_streams(void);
+void spoil_streams(void);

@@ -75,6 +75,7 @@ static int transfer(bool out) {
 }
 
 int checkpoint(void) {
+    spoil_streams();
     await_calls();
     end_exports();
     /* Without a context there is nothing to save. With custom storage, we cannot see it go. */

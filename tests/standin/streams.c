@@ -6,6 +6,7 @@ enum { MAX_EVENTS = 128, DEPTH = 128 };
 
 static struct stream {
     uint64_t context_id; /* it ends with that context */
+    bool spoiled;
     size_t queued, done;
     struct operation operations[DEPTH];
 } streams[MAX_CONTEXTS];
@@ -28,6 +29,7 @@ int queue(void *handle, struct operation operation) {
     if (!current_context) return INVALID_CONTEXT;
     if (!stream) return operation.run(&operation), OK;
     if (stream->context_id != current_context->id) abort(); /* of another context, or ended */
+    if (stream->spoiled) return 719;
     if (stream->queued - stream->done == DEPTH) run_until(stream, stream->done + 1);
     stream->operations[stream->queued++ % DEPTH] = operation;
     return OK;
@@ -38,6 +40,11 @@ bool work_or_events_exist(void) {
     for (unsigned i = 0; i < MAX_CONTEXTS; i++) any |= streams[i].done != streams[i].queued;
     for (unsigned i = 0; i < MAX_EVENTS; i++) any |= events[i].used;
     return any;
+}
+
+/* After a restore, the service thread cannot use a stream that it made before the checkpoint. */
+void spoil_streams(void) {
+    for (unsigned i = 0; i < MAX_CONTEXTS; i++) streams[i].spoiled = true;
 }
 
 void reset_streams(void) {
@@ -55,6 +62,7 @@ STUB(cuStreamCreate, struct stream **created) {
     struct stream *stream = &streams[number_of(current_context)];
     if (stream->context_id == current_context->id) return OUT_OF_MEMORY;
     created_so_far++;
+    stream->spoiled = false;
     return (*created = stream)->context_id = current_context->id, OK;
 }
 

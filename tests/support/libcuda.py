@@ -9,8 +9,7 @@ IMPORTS = ("ioctl", "read", "write", "mmap64", "munmap", "memcpy")
 
 def build(path, stubs=(), imports=IMPORTS, api=inspection.CHECKPOINT_API, soname="libcuda.so.1"):
     """`stubs` gives other code for some functions, or None to leave them out."""
-    called = [*inspection.CALLED, *inspection.CALLED_BY_SNAPSHOTS]
-    bodies = dict.fromkeys([*inspection.STUBS, *api, *called], GOOD_STUB)
+    bodies = dict.fromkeys([*inspection.STUBS, *api, *inspection.CALLED], GOOD_STUB)
     bodies |= dict(stubs)
     bodies["cuInit"] = "; ".join([GOOD_STUB, *(f"call {name}@PLT" for name in imports)])
     lines = [f".globl {name}; {name}: {body}" for name, body in bodies.items() if body]

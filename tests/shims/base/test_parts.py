@@ -138,8 +138,12 @@ def test_the_shim_needs_only_glibc_2_17_and_interposes_little():
         ["readelf", "-W", "-d", "--dyn-syms", preload.library()], text=True
     )
     assert max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", listing)) <= 17
-    assert set(re.findall(r"NEEDED.*\[(lib.*)\]", listing)) <= {"libc.so.6", "libdl.so.2"}
+    assert set(re.findall(r"NEEDED.*\[(lib.*)\]", listing)) <= {
+        "libc.so.6",
+        "libdl.so.2",
+        "libpthread.so.0",
+    }
     exported = re.findall(r"FUNC +GLOBAL +DEFAULT +\d+ (\w+)", listing)
     interposed = {name for name in exported if not name.startswith(("ckptscope_", "_"))}
     opens = {f"{name}{bits}" for name in ("open", "openat", "fopen") for bits in ("", "64")}
-    assert interposed == {"ioctl", "syscall", "connect", *opens}
+    assert interposed == {"ioctl", "pthread_create", "syscall", "connect", *opens}
