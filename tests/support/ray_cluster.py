@@ -35,12 +35,17 @@ def private_environment(home):
 
 
 class Cluster:
-    """The first node is the head. `home` must be short, since it will hold Unix sockets."""
+    """The first node is the head. `home` must be short, since it will hold Unix sockets.
 
-    def __init__(self, world, home, count):
-        self.env = private_environment(home)
+    With `store`, each node has a folder of its own at that path, and gets the variables of `env`.
+    """
+
+    def __init__(self, world, home, count, store=None, env=None):
+        self.home, self.env = home, private_environment(home) | (env or {})
         script = ROOT / "tests" / "support" / "ray_nodes.py"
-        self.popen = world.popen([sys.executable, "-P", script, count], self.env)
+        self.popen = world.popen(
+            [sys.executable, "-P", script, count, *[store] * bool(store)], self.env
+        )
         said = json.loads(next(line for line in self.popen.stdout if line.startswith("{")))
         self.address, self.nodes = said["address"], said["nodes"]
 
