@@ -21,12 +21,16 @@ import obstore
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from ckptscope import Store
-from ckptscope.text import GIB, rate, size
+from ckptscope.text import GIB, MIB, size
 from support import made_up
 from support.s3 import BUCKET, S3
 from support.snapshots import files_in
 
 ROUNDS = 5
+
+
+def rate(bytes_per_s: float) -> str:
+    return f"{bytes_per_s / MIB:.0f} MiB/s"
 
 
 def main(gib: float) -> None:
@@ -42,9 +46,8 @@ def main(gib: float) -> None:
             return time.perf_counter() - began
 
         snapshot = [sys.executable, "-m", "ckptscope", "snapshot"]
-        print(
-            f"push of {size(total)}: {rate(total / timed(*snapshot, 'push', 'a', url, '--store', here))}"
-        )
+        took = timed(*snapshot, "push", "a", url, "--store", here)
+        print(f"push of {size(total)}: {rate(total / took)}")
         s3.bucket().put("whole", (path.read_bytes() for path in files_in(here)))
         signed = obstore.sign(s3.bucket(), "GET", "whole", timedelta(hours=1))
         shutil.rmtree(here)
@@ -58,9 +61,7 @@ def main(gib: float) -> None:
         for name, each in seconds.items():
             share = statistics.median(each) / statistics.median(seconds["pull"])
             times = ", ".join(f"{one:.2f}" for one in each)
-            print(
-                f"{name}: {rate(total / statistics.median(each))} ({times} s); a pull has {share:.0%}"
-            )
+            print(f"{name}: {rate(total / statistics.median(each))} ({times} s); pull {share:.0%}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptscope.checkpoint.errors import Refused
 from ckptscope.snapshots import caches, checked, scratch
@@ -43,7 +43,7 @@ class Watch:
     """Has the shim list what one program reads, from its start until it is saved.
 
     Start the program with `environment`. `settings` are what else it depends on, by name.
-    An `answer` that is set before the save is kept, for replicas to be checked against.
+    `example` is kept as JSON: a request and its answer, for replicas to be checked against.
     """
 
     def __init__(self, environment: Mapping[str, str], settings: Mapping[str, str]) -> None:
@@ -58,7 +58,7 @@ class Watch:
         self._began_ns = self._list.stat().st_ctime_ns
         self._settings, self._bytecode = settings, environment.get("PYTHONPYCACHEPREFIX", "")
         self._is_cached = caches.matcher(environment.get)
-        self.answer: str | None = None
+        self.example: list[Any] = []
         self.environment = {**environment, VARIABLE: str(self._list)}
 
     def _source_of(self, path: str) -> str | None:
@@ -102,14 +102,14 @@ class Watch:
         finally:
             self.close()
         files = checksums.describe(Path("/"), paths, "Reading what the program read", progress)
-        body = {"settings": _digests(self._settings), "files": files, "answer": self.answer}
+        body = {"settings": _digests(self._settings), "files": files, "example": self.example}
         return formats.sealed(_MAGIC, json.dumps(body).encode())
 
 
 class Inputs(NamedTuple):
     settings: dict[str, str]  # the digest of each
     files: list[File]
-    answer: str | None
+    example: list[Any]
 
     def why_stale(self, settings: Mapping[str, str], progress: Progress) -> str | None:
         """Return the first difference between these and what a start would take in now."""
@@ -124,6 +124,6 @@ def decode(content: memoryview, origin: formats.Origin) -> Inputs:
     try:
         stored = json.loads(bytes(body))
         files = [File(*file) for file in stored["files"]]
-        return Inputs(dict(stored["settings"]), files, stored.get("answer"))
+        return Inputs(dict(stored["settings"]), files, list(stored.get("example", ())))
     except (ValueError, TypeError, KeyError):
         raise formats.damage(origin, "is damaged") from None

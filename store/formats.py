@@ -44,7 +44,7 @@ class Chunk(NamedTuple):
 class Manifest(NamedTuple):
     """The chunks of one image, and the process that wrote it."""
 
-    dumped: bool  # it was written under ptrace, so a CRIU dump may need it
+    dumped: bool  # a CRIU dump may need it
     created: int
     pid: int  # in its own namespace
     pid_namespace: int

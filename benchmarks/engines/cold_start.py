@@ -6,7 +6,8 @@ warm      starts from the page cache, to the first token, with the time of each 
 cold      the same with the store dropped from the page cache, beside the disk's own time
 replicas  two at once, each of which answers while the other is stopped
 remote    push to file://, pull into an empty store, and start without weights or compile caches
-plain     plain starts with full and with empty compile caches. Only this is not done by default
+serve     the gateway saves it, and then starts it from that. Not done by default
+plain     plain starts with full and with empty compile caches. Not done by default
 
 The model and the caches are only hidden, in a mount namespace. The disk needs room for two stores.
 """
@@ -28,7 +29,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from real_engines import KINDS, Client, Engine, given_command
+from real_engines import KINDS, OFFLINE, Client, Engine, command, given_command
 
 from ckptscope.checkpoint.host import killing, procfs
 from ckptscope.text import size
@@ -75,10 +76,10 @@ class Bench:
         print(f"{self.kind}: {text}", flush=True)
 
     def snapshot(self, *words: object, under: Sequence[str] = CKPTSCOPE) -> tuple[Any, float]:
-        command = [*under, "snapshot", *map(str, words), "--store", str(self.store), "--json"]
+        line = [*under, "snapshot", *map(str, words), "--store", str(self.store), "--json"]
         env = os.environ | {"XDG_STATE_HOME": str(self.folder / "state")}
         began = time.perf_counter()
-        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(line, env=env, capture_output=True, text=True, timeout=300)
         if done.returncode:
             raise RuntimeError(f"snapshot {words[0]} failed: {done.stderr}")
         return json.loads(done.stdout), time.perf_counter() - began
@@ -180,6 +181,36 @@ class Bench:
             f"and with {carried} carried files"
         )
 
+    def serve(self) -> None:
+        words = command(self.kind, "${PORT}", self.cache_gib, "m", graphs=True)
+        model = {"cmd": words, "snapshot": True, "env": OFFLINE}
+        settings, log = self.folder / "models.yaml", self.folder / "events"
+        settings.write_text(json.dumps({"models": {"m": model}, "store": f"{self.store}-of-serve"}))
+        with log.open("w") as output:
+            gateway = subprocess.Popen(
+                [*CKPTSCOPE, "serve", settings, "--listen", "127.0.0.1:0"],
+                env=os.environ | {"XDG_STATE_HOME": str(self.folder / "state")},
+                stdout=output,
+            )
+        try:
+            while not log.read_text().endswith("\n") and gateway.poll() is None:
+                time.sleep(0.1)
+            client = Client(json.loads(log.read_text().splitlines()[0])["url"])
+            expected, seconds = client.answer(), []
+            for _ in range(3):
+                client.post("/admin/models/m/unload").close()
+                began = time.perf_counter()
+                client.complete([100], 1)
+                seconds.append(round(time.perf_counter() - began, 2))
+                assert client.answer() == expected, "the answer differs"
+            self.say(f"under `serve`, from a request to its first token: {seconds} s")
+        finally:
+            gateway.terminate()
+            gateway.wait()
+            for event in map(json.loads, log.read_text().splitlines()):
+                if event.get("from") == "stopped":
+                    self.say(f"steps: {event['steps']}")
+
     def plain(self) -> None:
         for label, under in (("full", []), ("empty", hiding(compile_caches()))):
             with closing(Engine(self.kind, self.folder / "plain.log", self.cache_gib, under)) as it:
@@ -196,12 +227,12 @@ def main() -> int:
     parser.add_argument("--folder", default="/var/tmp", help="on the disk that is to be measured")
     parser.add_argument("--cache-gib", type=float, default=8)
     args = parser.parse_args()
-    if unknown := {*(parts := args.parts or usual)} - {*usual, "plain"}:
+    if unknown := {*(parts := args.parts or usual)} - {*usual, "serve", "plain"}:
         parser.error(f"there is no part {', '.join(unknown)}")
     failures = 0
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         bench = Bench(args.kind, Path(folder), args.cache_gib)
-        if {*parts} != {"plain"}:
+        if {*parts} & {*usual}:
             bench.save()
         for part in parts:
             try:

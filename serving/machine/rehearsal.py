@@ -8,34 +8,14 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 from ckptscope.checkpoint.errors import Busy, NoRoom, NotCuda, TimedOut
 from ckptscope.checkpoint.host import killing
 from ckptscope.errors import Error
-from ckptscope.serving.machine import starting, stopping, swapping
+from ckptscope.serving.machine import questions, starting, stopping, swapping
+from ckptscope.serving.machine.questions import Question
 from ckptscope.serving.machine.server import PROBE_S, Server
 from ckptscope.serving.scheduling.state import Outcome, Tier
-
-_LONGEST_S = 300.0
-_BRIEFLY = {"max_tokens": 4, "temperature": 0}
-_QUESTIONS: dict[str, dict[str, object]] = {
-    "/v1/completions": {"prompt": "One, two, three,"},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Count to three."}]},
-}
-
-
-class Question(NamedTuple):
-    """A request that makes the server use its GPUs, which its `ready` path seldom does."""
-
-    path: str
-    body: dict[str, object]
-
-    def answer_of(self, server: Server) -> str | None:
-        with suppress(LookupError, TypeError):
-            choice = server.ask(self.path, self.body, _LONGEST_S)["choices"][0]
-            return str(choice["text"] if "text" in choice else choice["message"])
-        return None
 
 
 def start(server: Server, uuids: list[str]) -> Outcome:
@@ -69,7 +49,7 @@ def start(server: Server, uuids: list[str]) -> Outcome:
 def _rehearse(server: Server) -> None:
     steps = dict(server.steps)
     with server.timing("rehearsal"), _deadline(server):
-        question = _find_question(server)
+        question = questions.find(server)
         # The first answer fills caches, so it may differ from the later ones.
         before = {question.answer_of(server) for _ in range(2)} if question else set()
         with suppress(NotCuda):  # as in a container, which is only ever restarted
@@ -78,14 +58,6 @@ def _rehearse(server: Server) -> None:
                 server.tier = swapping.resume(server).tier
                 _check(server, question, before)
         server.steps = steps
-
-
-def _find_question(server: Server) -> Question | None:
-    name = server.model.served_as or server.model.name
-    with suppress(LookupError, TypeError):
-        name = server.ask("/v1/models")["data"][0]["id"]
-    asked = (Question(path, {"model": name, **_BRIEFLY, **q}) for path, q in _QUESTIONS.items())
-    return next((one for one in asked if one.answer_of(server) is not None), None)
 
 
 def _check(server: Server, question: Question | None, before: set[str | None]) -> None:
@@ -99,7 +71,7 @@ def _check(server: Server, question: Question | None, before: set[str | None]) -
 @contextmanager
 def _deadline(server: Server) -> Iterator[None]:
     """Kill the server if the block takes too long. That ends whatever waits for it."""
-    seconds, family = min(server.model.start_timeout, _LONGEST_S), server.family
+    seconds, family = min(server.model.start_timeout, questions.LONGEST_S), server.family
     is_late = threading.Event()
 
     def give_up() -> None:

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptscope.checkpoint.errors import Cancelled, Damaged, NoRoom
 from ckptscope.errors import Error
-from ckptscope.serving.engines import known, probe
-from ckptscope.serving.machine import start_settings, storage, swapping
-from ckptscope.serving.machine.server import Server
+from ckptscope.serving.engines import known
+from ckptscope.serving.machine import questions, start_settings, storage, swapping
+from ckptscope.serving.machine.server import PROBE_S, Server
 from ckptscope.snapshots import inputs, machine
 from ckptscope.snapshots.errors import CriuFailed
 from ckptscope.snapshots.store import Store
@@ -23,7 +23,6 @@ from ckptscope.text import printable
 
 _MOST_BAD = 2  # snapshots in a row, after which a model goes without
 _MOST_TRIED = 3  # of a remote's snapshots, from the newest
-_PROBE_S = 60
 
 
 @dataclass
@@ -65,7 +64,7 @@ class Saved:
         self._history = _histories.setdefault((folder, self._prefix), _History())
         self._watch: inputs.Watch | None = None
         self._tried: _Candidate | None = None
-        self._answer: str | None = None
+        self._example: list[Any] = []
 
     def watch(self, env: Mapping[str, str]) -> dict[str, str]:
         """Return the environment for a fresh start, in which its inputs are noted for `save`."""
@@ -80,9 +79,10 @@ class Saved:
         """Save the server that was watched, and leave it running. Outdated snapshots go."""
         if not self._watch or not (started := self._server.record):
             return
-        if known.identify(self._model.cmd):
-            first, second = (probe.first_token(started.port, started.key, _PROBE_S) for _ in "12")
-            self._watch.answer = first if first == second else None
+        if known.identify(self._model.cmd) and (question := questions.find(self._server)):
+            first, second = (question.answer_of(self._server) for _ in range(2))
+            if first is not None and first == second:
+                self._watch.example = [question.path, question.body, first]
         name = f"{self._prefix}{_kind_of_machine()}-{started.port}"
         storage.expect_pins(self._server, self._server.cuda_pids)
         self._store.save(name, started.pid, replace=True, watch=self._watch)
@@ -118,15 +118,15 @@ class Saved:
 
     def confirm(self) -> None:
         """Raise an error unless the server from `start`, which is ready, answers as it should."""
-        started = self._server.record
-        assert self._tried and started
-        if self._answer is not None:
-            with self._server.timing("probe"):
-                self._server.allow(3 * _PROBE_S)
-                token = probe.first_token(started.port, started.key, _PROBE_S)
-            if token != self._answer:
-                gave = "no token" if token is None else ascii(token)
-                raise Error(f"A request gave {gave}, and gave {self._answer!a} before the save.")
+        assert self._tried
+        if self._example:
+            path, body, expected = self._example
+            self._server.allow(questions.LONGEST_S + PROBE_S)
+            with self._server.timing("check"):
+                answer = questions.Question(path, body).answer_of(self._server)
+            if answer != expected:
+                gave = "no answer" if answer is None else ascii(answer)
+                raise Error(f"A request gave {gave}, and gave {expected!a} before the save.")
         self._history.bad_in_a_row = 0
         if "pull" in self._server.steps:
             storage.trim(self._server.site)
@@ -173,7 +173,7 @@ class Saved:
             with where.source(each.name) as source:
                 taken_in = inputs.decode(repository.read_part(source, part), each.name)
             if not (why := taken_in.why_stale(settings, self._go_on)):
-                self._answer = taken_in.answer
+                self._example = taken_in.example
                 return each
             reasons.append(why)
         return None

@@ -41,7 +41,7 @@ struct owner {
     char boot[40];
 };
 
-enum { MANIFEST_DUMPED = 1 }; /* written under ptrace, so a CRIU dump may need it */
+enum { MANIFEST_DUMPED = 1 }; /* a CRIU dump may need it */
 
 /* images/NAME: this, then the entries in no order, and a seal. */
 struct manifest {

@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -22,9 +21,9 @@ pytestmark = [ray_cluster.needs_ray, needs_criu, needs_s3, pytest.mark.timeout(4
 def cluster(world, disk, s3):
     env = s3.env | {"CKPTSCOPE_CRIU": os.environ.get("CKPTSCOPE_CRIU", "")}
     with tempfile.TemporaryDirectory(dir="/tmp", prefix="r", ignore_cleanup_errors=True) as home:
-        with closing(ray_cluster.Cluster(world, Path(home), 3, disk, env)) as cluster:
-            yield cluster
-            kill_servers(Path(home))
+        yield (cluster := ray_cluster.Cluster(world, Path(home), 3, disk, env))
+        cluster.close()
+        kill_servers(Path(home))
 
 
 def test_one_node_saves_and_the_others_pull(cluster, serve, s3, disk, tmp_path):
