@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from cold_start import Bench
 from real_engines import KINDS, OFFLINE, RUN_DIRECT, Client, Engine, command, given_command, prompt
 
 from ckptscope import Job, Process
@@ -92,12 +93,12 @@ def test_no_stream_fails_in_50_cycles_and_50_parks(engine):
 
 
 @needs_criu
-def test_a_replica_serves_varied_requests(gpu, engine, disk):
-    with closing(Snapshots(gpu, disk)) as snapshot:
+def test_a_replica_serves_varied_requests(gpu, engine):
+    with closing(Snapshots(gpu, engine.log.parent)) as snapshot:
         print(snapshot("save", "s", "--pid", engine.pid, "--stop"))
         engine.popen.wait()
         began = time.monotonic()
-        snapshot.start("s")
+        print(snapshot.start("s")["seconds"])
         engine.complete([100], 1)
         print(
             f"{engine.kind}'s replica gave its first token after {time.monotonic() - began:.2f} s"
@@ -106,6 +107,16 @@ def test_a_replica_serves_varied_requests(gpu, engine, disk):
         engine.varied_requests(200)
         assert not [found[0] for found in ERRORS.finditer(snapshot.log.read_text())]
         assert "200" in snapshot.log.read_text()
+
+
+@needs_criu
+@pytest.mark.parametrize("part", ["warm", "replicas", "remote"])
+def test_its_snapshot_gives_the_same_answers(engine, part):
+    bench = Bench(engine.kind, engine.log.parent, CACHE_GIB)
+    if not (bench.store / "snapshots" / "s").exists():
+        pytest.skip("needs the snapshot that the test before it saves")
+    bench.port, bench.expected = engine.port, engine.expected
+    getattr(bench, part)()
 
 
 def test_they_take_turns_behind_the_gateway(gpu, tmp_path):
