@@ -33,7 +33,8 @@ def _made(root: int, needed: Mapping[str, os.stat_result]) -> Iterator[str]:
     began, unpacked = _started_ns(root), f"{os.path.abspath(folders.state_folder('made'))}/"
     is_cached = caches.matcher(lambda name: procfs.variable(root, name))
     for path, info in needed.items():
-        is_made = info.st_mtime_ns > began or is_cached(path) or path.startswith(unpacked)
+        is_new = all(began < at <= time.time_ns() for at in (info.st_mtime_ns, info.st_ctime_ns))
+        is_made = is_new or is_cached(path) or path.startswith(unpacked)
         if is_made and info.st_size <= _LARGEST:
             yield path
 
