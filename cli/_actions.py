@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
-from inspect import cleandoc
 
 from ckptscope.cli import _arguments
 
@@ -14,7 +13,9 @@ def add_actions(parser: ArgumentParser, *functions: Action) -> list[ArgumentPars
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     parsers = []
     for function in functions:
-        about = cleandoc(function.__doc__ or "")
+        about = (
+            (function.__doc__ or "").replace("\n    ", "\n").strip()
+        )  # `inspect` is slow to load
         added = actions.add_parser(
             function.__name__.lstrip("_"),
             help=about.partition("\n")[0],

@@ -57,6 +57,7 @@ class Wishes(NamedTuple):
     log: str | os.PathLike[str] | None
     device_map: devicemap.DeviceMap | None
     wait: float
+    remote: str | None  # the URL to pull it from
 
 
 def _is_memory(part: record.File) -> bool:
@@ -138,7 +139,7 @@ def _log_path(name: str, path: str | os.PathLike[str] | None) -> str:
 
 
 def _plan(
-    stack: ExitStack, place: Path, found: Record, wishes: Wishes, paths: dict[str, str]
+    stack: ExitStack, name: str, place: Path, found: Record, wishes: Wishes, paths: dict[str, str]
 ) -> restoring.Plan:
     """Settle what the replica gets in place of what others have. It is ours during `stack`."""
     files, replica_id = Image(place / FILES), os.urandom(8).hex()
@@ -147,9 +148,9 @@ def _plan(
     chosen = ports.choose(stack, files, wishes.ports, can_move)
     names = ports.new_names(ports.names_to_move(stack, files, is_sealed, can_move), replica_id)
     own_files.check_sole(stack, found)
-    takes_over, log = own_files.can_take_over(stack, found), _log_path(place.name, wishes.log)
+    takes_over, log = own_files.can_take_over(stack, found), _log_path(name, wishes.log)
     return restoring.Plan(
-        program.find(), place, found, files, replica_id, chosen, names, paths, takes_over, log
+        program.locate(), place, found, files, replica_id, chosen, names, paths, takes_over, log
     )
 
 
@@ -193,9 +194,18 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
     steps = Steps(progress)
     with ExitStack() as stack:
         stack.enter_context(_opening_nvml())
-        stack.enter_context(folder.locked())
-        place = folder.place_of(name)
-        check_still_there = stack.enter_context(folder.reading(name))
+        arrival = None
+        if wishes.remote is None:
+            folder.check_exists()
+            stack.enter_context(folder.locked())
+            place = folder.place_of(name)
+            check_still_there = stack.enter_context(folder.reading(name))
+        else:
+            from ckptscope.store.transfers import arriving
+
+            arrival = stack.enter_context(arriving(folder, name, wishes.remote, progress))
+            place = arrival.place
+            steps.end("pull")
         for path in (folder.snapshots, place):
             check_ours(path)
         found = record.read(place)
@@ -206,24 +216,28 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         @functools.cache
         def check_the_rest() -> tuple[dict[str, str], bool]:
             """Return the device map, and whether the chunks will be in the page cache."""
+            program.find()  # says if it is too old
             moves = machine.check(found.machine, wishes.device_map)
             _check_needs(needs, progress)
             chunks = record.chunks_of(place, found)
-            if (fit := _fits_in_cache(chunks)) and not _seem_cached(folder, chunks):
-                ahead.enter_context(_reading_ahead(folder, chunks))
-            _check_parts(place, filter(_is_memory, found.parts), progress)
-            _look_for(folder, chunks)
+            fit = _fits_in_cache(chunks)
+            if not arrival:  # which has checked all that it brings
+                if fit and not _seem_cached(folder, chunks):
+                    ahead.enter_context(_reading_ahead(folder, chunks))
+                _check_parts(place, filter(_is_memory, found.parts), progress)
+                _look_for(folder, chunks)
             return moves, fit
 
         ahead = stack.enter_context(ExitStack())
         with ExitStack() as claims:
             try:
-                plan = _plan(claims, place, found, wishes, paths)
+                plan = _plan(claims, name, place, found, wishes, paths)
             except Error:
                 machine.check(found.machine, wishes.device_map)  # which no other port would cure
                 raise
             here = restoring.restore(stack, plan, check_the_rest, steps)
-        check_still_there()
+        if not arrival:
+            check_still_there()
         moves, is_prefetched = check_the_rest()
         own_pids = (found.pid, *(member.pid for member in found.members))
         living = killing.remaining(killing.identified(here.values()))
@@ -233,9 +247,13 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         for member in found.members:
             if member.manifest:
                 store.rehome(here[member.pid], str(folder.path), is_prefetched)
+                if arrival and not store.await_chunks(here[member.pid], arrival.marker):
+                    arrival.wait()
         with watching("Loading GPU memory", lambda: tree.bytes_moved(pids, "rchar"), progress):
             _resume(pids, moves, wishes.wait)
         steps.end("gpu")
+        if arrival:
+            arrival.publish()
         folder.mark_used(name)
     steps.end("tidy")
     return _replica(plan, here[found.pid], steps)
@@ -247,6 +265,6 @@ def start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Repl
         return _start(folder, name, wishes, progress)
     except Error as error:
         if not isinstance(error, UsageError) and error.code != "not_found":
-            mend = f" {_MEND}" if isinstance(error, Damaged) else ""
+            mend = f" {_MEND}" if isinstance(error, Damaged) and wishes.remote is None else ""
             error.args = (f"Cannot start {name}. {error}{mend}",)
         raise

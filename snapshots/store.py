@@ -87,14 +87,16 @@ class Store:
         log: str | os.PathLike[str] | None = None,
         device_map: DeviceMap | None = None,
         wait: float = 0,
+        pull: str | None = None,
     ) -> Replica:
         """Start a replica in a session of its own, and return once it runs on the GPU.
 
         `ports` gives it new ports for old ones, where 0 is any free port. Its stdout and stderr are
-        appended to `log`. It waits up to `wait` seconds for room on the GPU.
+        appended to `log`. It waits up to `wait` seconds for room on the GPU. With the URL of a
+        remote as `pull`, it is pulled from there, and loaded while it arrives.
         """
-        self._folder.check_exists()
-        return start(self._folder, name, Wishes(ports or {}, log, device_map, wait), self._progress)
+        wishes = Wishes(ports or {}, log, device_map, wait, pull)
+        return start(self._folder, name, wishes, self._progress)
 
     def push(self, name: str, url: str, *, replace: bool = False, verify: bool = False) -> Transfer:
         """Copy a snapshot to `s3://`, `gs://`, `az://` or `file://`, but for what is there already.

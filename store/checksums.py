@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ckptscope.checkpoint.errors import Damaged
@@ -11,6 +12,7 @@ from ckptscope.store.progress import Progress, in_parallel
 from ckptscope.store.record import PIECE, File
 
 _READ = 1 << 20
+_SMALL = 64 << 10
 
 
 def _crc(path: Path, start: int) -> int:
@@ -57,12 +59,26 @@ def describe(folder: Path, paths: Sequence[str], step: str, progress: Progress) 
     ]
 
 
+def _is_as_described(path: str, file: File) -> bool:
+    """A dump has a small file for each thread, and those are not worth a thread of ours."""
+    with suppress(OSError):
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            content = os.pread(fd, file.size + 1, 0)
+        finally:
+            os.close(fd)
+        return len(content) == file.size and file.crcs == [zlib.crc32(content)] * bool(content)
+    return False
+
+
 def changes(
     folder: Path, files: Sequence[File], step: str, progress: Progress
 ) -> Iterator[Damaged]:
     """Yield an error for each file that is not as it was described."""
     doubtful = []
     for file in files:
+        if file.size <= _SMALL and _is_as_described(f"{folder}/{file.path}", file):
+            continue
         path = folder / file.path
         if not os.path.isfile(path):
             yield formats.damage(path, "is missing")

@@ -32,7 +32,7 @@ class _Source:
         return _read(self._folder, self._place, blob)
 
 
-class _Sink:
+class LocalSink:
     """Chunks go straight to their places, and pieces to a draft that outlasts a failure."""
 
     def __init__(self, local: "Local", name: str, index: Index, draft: Path) -> None:
@@ -57,6 +57,17 @@ class _Sink:
         with open(os.open(self._draft / blob.part, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(blob.offset)
             file.write(content)
+            file.flush()
+            os.fdatasync(file.fileno())  # now, while other pieces are on the network
+
+    def lay_out(self) -> Path:
+        """Return a folder that has all of the snapshot's own files, once its pieces are written."""
+        if self._has_parts:
+            return self._folder.place_of(self._name)
+        for part in (part for part in self._parts if not part.size):
+            (self._draft / part.path).touch()
+        (self._draft / record.FILE_NAME).write_bytes(self._index.record)
+        return self._draft
 
     def publish(self, replace: bool) -> None:
         if self._index.key:  # under the same key, the same weights need no new chunks here
@@ -64,10 +75,7 @@ class _Sink:
                 self._folder.write(self._folder.key, memoryview(self._index.key), replace=False)
         sync(self._folder.chunks)
         if not self._has_parts:
-            for part in (part for part in self._parts if not part.size):
-                (self._draft / part.path).touch()
-            (self._draft / record.FILE_NAME).write_bytes(self._index.record)
-            self._folder.publish(self._draft, self._name, replace or self._is_same)
+            self._folder.publish(self.lay_out(), self._name, replace or self._is_same)
         shutil.rmtree(self._draft, ignore_errors=True)
 
 
@@ -101,7 +109,7 @@ class Local:
             yield _Source(self.folder, name, index)
 
     @contextmanager
-    def sink(self, name: str, index: Index) -> Iterator[_Sink]:
+    def sink(self, name: str, index: Index) -> Iterator[LocalSink]:
         """Two pulls of one snapshot take turns, so the second finds it there."""
         self.folder.create()
         label = hashlib.sha256(f"{name} {index.id}".encode()).hexdigest()[:16]
@@ -111,4 +119,4 @@ class Local:
             stack.callback(os.close, turn)
             locks.wait_for_lock(turn, give_up=lambda: False)
             stack.callback(locks.unlock, turn)
-            yield _Sink(self, name, index, self.folder.lasting_draft(label))
+            yield LocalSink(self, name, index, self.folder.lasting_draft(label))

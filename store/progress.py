@@ -4,9 +4,10 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from ckptscope.checkpoint.errors import Cancelled
 from ckptscope.checkpoint.transition.parallel import ask_each
 
 # It gets the step, its bytes so far, and how many there will be, or 0 if that is unknown.
@@ -58,8 +59,9 @@ def watching(step: str, measure: Callable[[], int], progress: Progress) -> Itera
     over, first = threading.Event(), measure()
 
     def watch() -> None:
-        while not over.wait(_PERIOD_S):
-            progress(step, max(0, measure() - first), 0)
+        with suppress(Cancelled):  # only the thread that does the work can act on that
+            while not over.wait(_PERIOD_S):
+                progress(step, max(0, measure() - first), 0)
 
     progress(step, 0, 0)
     watcher = threading.Thread(target=watch, daemon=True)

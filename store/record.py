@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -76,26 +77,36 @@ def _plain(value: Any) -> Any:
     return [*map(_plain, value)] if isinstance(value, list | tuple) else value
 
 
-def _typed(kind: Any, value: Any) -> Any:
-    """Return the JSON value as that type, or raise `ValueError`. Unknown keys are ignored."""
-    origin, is_ours = get_origin(kind), hasattr(kind, "_fields")
-    expected: Any = dict if is_ours else list if origin is Sequence else origin or kind
-    if type(value) is not expected:
+_Reader = Callable[[Any], Any]
+
+
+def _exactly(kind: Any, value: Any) -> Any:
+    if type(value) is not kind:
         raise ValueError
-    if is_ours:
-        fields = kind.__annotations__.items()
-        wanted = (
-            (name, of) for name, of in fields if name in value or name not in kind._field_defaults
-        )
-        return kind(**{name: _typed(of, value.get(name)) for name, of in wanted})
-    if origin is dict:
-        return {_typed(str, key): _typed(get_args(kind)[1], each) for key, each in value.items()}
-    if origin in (list, Sequence):
-        items = [_typed(get_args(kind)[0], each) for each in value]
-        return items if origin is list else tuple(items)
-    if (isinstance(value, int) and abs(value) >> 63) or (kind is str and "\0" in value):
+    if (isinstance(value, int) and abs(value) >> 63) or (isinstance(value, str) and "\0" in value):
         raise ValueError
     return value
+
+
+@cache
+def _reader(kind: Any) -> _Reader:
+    """Return what gives JSON that type, or raises `ValueError`. Unknown keys are ignored."""
+    origin, inner = get_origin(kind), [*map(_reader, get_args(kind))]
+    if hasattr(kind, "_fields"):
+        fields = {name: _reader(of) for name, of in kind.__annotations__.items()}
+
+        def read_fields(value: Any) -> Any:
+            given = _exactly(dict, value)
+            wanted = (name for name in fields if name in given or name not in kind._field_defaults)
+            return kind(**{name: fields[name](given.get(name)) for name in wanted})
+
+        return read_fields
+    if origin is dict:
+        return lambda value: {inner[0](k): inner[1](v) for k, v in _exactly(dict, value).items()}
+    if origin in (list, Sequence):
+        container = list if origin is list else tuple
+        return lambda value: container(map(inner[0], _exactly(list, value)))
+    return partial(_exactly, kind)
 
 
 def encode(record: Record) -> bytes:
@@ -110,7 +121,7 @@ def read(folder: Path) -> Record:
 def decode(content: memoryview, origin: formats.Origin) -> Record:
     body = formats.unsealed(content, formats.RECORD_MAGIC, origin)
     try:
-        record: Record = _typed(Record, json.loads(bytes(body)))
+        record: Record = _reader(Record)(json.loads(bytes(body)))
     except (ValueError, RecursionError):
         raise formats.damage(origin, "is damaged") from None
     parts = {part.path for part in record.parts}

@@ -6,8 +6,9 @@ So a reader never sees half of one, and a copy that was cut short goes on where 
 
 import hashlib
 import zlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from ckptscope.checkpoint.errors import Damaged, Exists, Refused
@@ -114,32 +115,51 @@ def read_part(source: Source, part: record.File) -> memoryview:
     return memoryview(b"".join(map(source.read, pieces(part))))
 
 
-def _blobs(source: Source, name: str) -> list[Blob]:
-    found = record.decode(memoryview(source.index.record), f"The record of {name}")
-    manifests = {member.manifest for member in found.members}
-    chunks: dict[Chunk, None] = {}
-    for part in (part for part in found.parts if part.path in manifests):
-        manifest = formats.decode_manifest(read_part(source, part), f"{part.path} of {name}")
-        chunks |= dict.fromkeys(manifest.chunks)
-    return [*(piece for part in found.parts for piece in pieces(part)), *chunks]
+class Copy:
+    """One snapshot on its way from a source to a sink."""
+
+    def __init__(self, name: str, source: Source, sink: Sink) -> None:
+        self._name, self._source, self.sink = name, source, sink
+        self._copied = self._found = 0
+        found = record.decode(memoryview(source.index.record), f"The record of {name}")
+        self.pieces = [piece for part in found.parts for piece in pieces(part)]
+        manifests, chunks = {member.manifest for member in found.members}, list[Chunk]()
+        for part in (part for part in found.parts if part.path in manifests):
+            content = read_part(source, part)
+            chunks += formats.decode_manifest(content, f"{part.path} of {name}").chunks
+        self.chunks = [*dict.fromkeys(chunks)]
+
+    def _send_one(self, blob: Blob) -> int:
+        if self.sink.has(blob):
+            return 0
+        self.sink.write(blob, self._source.read(blob))
+        return blob.file_bytes
+
+    def send(self, blobs: Sequence[Blob], step: str, progress: Progress) -> None:
+        """Copy those that the sink lacks."""
+        length = attrgetter("file_bytes")
+        copied = sum(in_parallel(self._send_one, blobs, length, step, progress, _IN_FLIGHT))
+        self._copied += copied
+        self._found += sum(map(length, blobs)) - copied
+
+    def publish(self, replace: bool) -> Transfer:
+        self.sink.publish(replace)
+        return Transfer(self._name, self._copied, self._found)
+
+
+@contextmanager
+def copying(name: str, origin: Repository, target: Repository, replace: bool) -> Iterator[Copy]:
+    with origin.source(name) as source:
+        if not replace and (there := target.index(name)) and there.id != source.index.id:
+            raise taken(target, name)
+        with target.sink(name, source.index) as sink:
+            yield Copy(name, source, sink)
 
 
 def copy(
     name: str, origin: Repository, target: Repository, replace: bool, step: str, progress: Progress
 ) -> Transfer:
     """Copy what the target lacks of the snapshot, and then publish it there."""
-    with origin.source(name) as source:
-        if not replace and (there := target.index(name)) and there.id != source.index.id:
-            raise taken(target, name)
-        blobs = _blobs(source, name)
-        with target.sink(name, source.index) as sink:
-
-            def send(blob: Blob) -> int:
-                if sink.has(blob):
-                    return 0
-                sink.write(blob, source.read(blob))
-                return blob.file_bytes
-
-            sent = in_parallel(send, blobs, lambda b: b.file_bytes, step, progress, _IN_FLIGHT)
-            sink.publish(replace)
-    return Transfer(name, sum(sent), sum(blob.file_bytes for blob in blobs) - sum(sent))
+    with copying(name, origin, target, replace) as whole:
+        whole.send([*whole.pieces, *whole.chunks], step, progress)
+        return whole.publish(replace)

@@ -82,6 +82,11 @@ def store_watch(watching: bool) -> Order:
     return Order("STORE_WATCH", str(int(watching)))
 
 
+def store_arriving(marker: str) -> Order:
+    """Have the next restore wait for each missing chunk, while the store has that file."""
+    return Order("STORE_ARRIVING", marker)
+
+
 def store_moved_to(folder: str) -> Order:
     """Say where the store with the process's image is now."""
     return Order("STORE_MOVED_TO", folder)

@@ -109,6 +109,14 @@ def rehome(pid: int, folder: str, is_prefetched: bool) -> None:
     _order("find", pid, orders.store_moved_to(folder), *[orders.STORE_PREFETCHED] * is_prefetched)
 
 
+def await_chunks(pid: int, marker: str) -> bool:
+    """Return whether its next restore will wait for chunks while the store has that file."""
+    try:
+        return channel.ask(pid, orders.store_arriving(marker)) is not None
+    except channel.OrderFailed:  # an older shim
+        return False
+
+
 @contextmanager
 def unwatched(pid: int) -> Iterator[None]:
     """A dump during the block leaves no pin behind. It is for a snapshot, which has its own."""

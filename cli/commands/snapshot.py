@@ -66,6 +66,7 @@ def configure(parser: ArgumentParser) -> None:
         metavar="OLD=NEW",
         help="listen on NEW in place of OLD; 0 is any free port",
     )
+    starting.add_argument("--pull", metavar="URL", help="pull it, and load it while it arrives")
     starting.add_argument("--log", metavar="FILE", help="append its stdout and stderr to this")
     starting.add_argument("-d", "--device-map", metavar="MAP", help="OLD_UUID=NEW_UUID,...")
     starting.add_argument(
@@ -131,6 +132,7 @@ def _start(args: Namespace) -> None:
             log=args.log,
             device_map=args.device_map,
             wait=args.wait,
+            pull=args.pull,
         )
     if replica.copies:
         note(

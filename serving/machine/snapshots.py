@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckptscope.checkpoint.errors import Cancelled, Damaged, NoRoom
+from ckptscope.checkpoint.errors import Cancelled, Damaged
 from ckptscope.errors import Error
 from ckptscope.serving.engines import known
 from ckptscope.serving.machine import questions, start_settings, storage, swapping
@@ -16,6 +16,7 @@ from ckptscope.snapshots import inputs, machine
 from ckptscope.snapshots.errors import CriuFailed
 from ckptscope.snapshots.store import Store
 from ckptscope.store import record, repository
+from ckptscope.store.errors import DiskFull
 from ckptscope.store.folder import Folder
 from ckptscope.store.local import Local
 from ckptscope.store.remote.repository import Remote
@@ -98,7 +99,14 @@ class Saved:
         if self._tried or self._history.bad_in_a_row >= _MOST_BAD:
             return None
         settings, reasons = start_settings.of(self._model, env), list[str]()
-        chosen = self._choose(self._local, settings, reasons) or self._pull(settings, reasons)
+        chosen, url = self._choose(self._local, settings, reasons), None
+        if (
+            not chosen
+            and (url := self._url)
+            and (chosen := self._choose(Remote(url), settings, reasons))
+        ):
+            self._history.shared.add((url, chosen.id))
+            self._remove(*self._outdated())
         if not chosen:
             for why in reasons[:1]:
                 self._notice(
@@ -109,9 +117,13 @@ class Saved:
         moves = dict(zip(gpus, uuids, strict=False)) if {*gpus} != {*uuids} else None
         ports, self._tried = {int(chosen.name.rpartition("-")[2]): port}, chosen
         try:
-            with self._server.timing("snapshot"):
-                log = self._server.log
-                return self._store.start(chosen.name, ports=ports, log=log, device_map=moves).pid
+            with self._server.timing("pull" if url else "snapshot"):
+                store, log = Store(self._store.folder, progress=self._go_on), self._server.log
+                return store.start(
+                    chosen.name, ports=ports, log=log, device_map=moves, pull=url
+                ).pid
+        except DiskFull as error:  # which the scheduler must not take for a full GPU
+            raise Error(str(error)) from None
         except (CriuFailed, Damaged) as error:
             self.give_up(str(error), is_bad=isinstance(error, CriuFailed))
             return None
@@ -179,23 +191,10 @@ class Saved:
         return None
 
     def _go_on(self, step: str, done: int, total: int) -> None:
-        """Reading weights, and pulling, take as long as they take while they are wanted."""
+        """Reading the weights, and pulling, take as long as they take while they are wanted."""
         if self._server.unwanted.is_set() or self._server.site.closing.is_set():
             raise Cancelled("It is no longer wanted.")
         self._server.allow(max(self._model.start_timeout, swapping.DISK_S))
-
-    def _pull(self, settings: Mapping[str, str], reasons: list[str]) -> _Candidate | None:
-        if not self._url or not (chosen := self._choose(Remote(self._url), settings, reasons)):
-            return None
-        try:
-            with self._server.timing("pull"):
-                store = Store(self._store.folder, progress=self._go_on)
-                store.pull(chosen.name, self._url, replace=True)
-        except NoRoom as error:  # on the disk, which the scheduler must not take for the GPU
-            raise Error(str(error)) from None
-        self._history.shared.add((self._url, chosen.id))
-        self._remove(*(other for other in self._outdated() if other != chosen.name))
-        return chosen
 
     def _share(self, name: str, replace: bool) -> None:
         """Push it in the background, if need be. After a failure, the next start tries again."""

@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include "store/crc.h"
 #include "store/trouble.h"
@@ -16,7 +17,8 @@ enum { FOLDER_FLAGS = O_RDONLY | O_DIRECTORY | O_CLOEXEC, RENAME_WITHOUT_REPLACI
 static struct {
     long fd, lock;
     uint64_t largest_file; /* writing past RLIMIT_FSIZE would bring SIGXFSZ */
-} folder = {-1, -1, 0};
+    char marker[FILE_NAME_ROOM];
+} folder = {.fd = -1, .lock = -1};
 
 struct seal seal_of(const char *magic) {
     struct seal seal = {.version = STORE_VERSION};
@@ -42,8 +44,19 @@ long put_random(struct text *text) {
     return error;
 }
 
+void folder_await_chunks(const char *marker) {
+    struct text text = TEXT(folder.marker);
+    *folder.marker = 0;
+    put(&text, marker);
+}
+
 long folder_read(const char *name, int flags) {
-    return sys(SYS_openat, folder.fd, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK | flags);
+    bool awaits = *folder.marker && folder.lock < 0; /* a writer looks for what may never come */
+    for (;; nap(5 * MILLISECOND)) {
+        bool may_come = awaits && !sys(SYS_faccessat, folder.fd, folder.marker, F_OK);
+        long fd = sys(SYS_openat, folder.fd, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK | flags);
+        if (fd != -ENOENT || !may_come) return fd;
+    }
 }
 
 static long write_parts(long fd, const struct iovec *parts, size_t count) {

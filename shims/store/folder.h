@@ -17,6 +17,9 @@ void folder_forget(void); /* in a forked child */
 bool folder_sync(const char *name);
 bool folder_is_on_disk(const char *path);
 
+/* A chunk that is missing is waited for while the file of this name exists. Empty ends that. */
+void folder_await_chunks(const char *marker);
+
 /* Any thread may call the rest. This returns a descriptor or -errno. */
 long folder_read(const char *name, int flags);
 

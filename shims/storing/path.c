@@ -30,6 +30,7 @@ static void after(struct step *step) {
     } else if (step->action != ACTION_LOCK && !direct_is_away() && !staged_away()) {
         image_release();
         keeper_reads_through_cache = false;
+        folder_await_chunks("");
         if (step->state == STATE_RUNNING) image_choose("");
     }
 }
@@ -87,6 +88,11 @@ static struct answer recall(const char *unused) {
     return outcome();
 }
 
+static struct answer arriving(const char *marker) {
+    folder_await_chunks(marker);
+    return DONE;
+}
+
 static struct answer watch(const char *argument) {
     image_watch(*argument == '1');
     return DONE;
@@ -95,7 +101,7 @@ static struct answer watch(const char *argument) {
 static const struct order orders[] = {
     {"STORE_CHOOSE", choose}, {"STORE_MOVED_TO", moved_to}, {"STORE_PREFETCHED", prefetched},
     {"STORE_FINISH", finish}, {"STORE_RECALL", recall},     {"STORE_WATCH", watch},
-    {0},
+    {"STORE_ARRIVING", arriving}, {0},
 };
 
 static void put_status(struct text *out) {

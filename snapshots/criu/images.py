@@ -218,6 +218,9 @@ class Changes(NamedTuple):
 def for_replica(files: Image, changes: Changes, pid_namespace: int) -> Iterator[Message]:
     """Yield the files with those changes, and libcuda's socket with its new name."""
     for file in files.messages:
+        if file.number(f.TYPE) == f.REGULAR and not changes.paths:  # as most are
+            yield file
+            continue
         inet, unix, regular = map(file.inner, (f.AS_INET, f.AS_UNIX, f.AS_REGULAR))
         name, is_drivers = _DRIVERS_SOCKET.subn(b"%d" % pid_namespace, unix.data(f.UNIX_NAME))
         if _is_bound(inet) and (port := changes.ports.get(inet.number(f.INET_PORT))):

@@ -37,7 +37,7 @@ _LARGEST_DELETED_FILE = "1G"
 _NEW_PIDS = ["unshare", "--pid", "--fork", "--mount-proc", "--propagation", "slave"]
 
 
-def find() -> str:
+def locate() -> str:
     """Return the path of CRIU, if there is one and we may use it."""
     name = os.environ.get(VARIABLE) or "criu"
     path = shutil.which(name) or shutil.which(name, path="/usr/local/sbin:/usr/sbin")
@@ -51,6 +51,12 @@ def find() -> str:
         raise NotAllowed(
             "CRIU needs root's rights. Run this as root, and in a container as a privileged one.",
         )
+    return os.path.abspath(path)
+
+
+def find() -> str:
+    """Return the path of CRIU, having also run it to see that it is new enough."""
+    path = locate()
     said = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace")
     version = re.search(r"Version: ((\d+)\S*)", said.stdout)
     if not version or int(version[2]) < _OLDEST:
@@ -59,7 +65,7 @@ def find() -> str:
             printable(f"A snapshot needs CRIU {_OLDEST} or later, and {path} {found}. ")
             + f"Install a newer one, or set {VARIABLE} to its path."
         )
-    return os.path.abspath(path)
+    return path
 
 
 def _command(criu: str, verb: str, images: Path, work: Path, at: Mapping[str, str]) -> list[str]:

@@ -30,3 +30,12 @@ def test_what_it_compiled_is_carried(world, snapshot, disk, how):
     (cache / "kernel.so").write_text("what another machine compiled")
     assert get(snapshot.beside("a", server)) == "intact 42"
     assert (cache / "kernel.so").read_text() == "what another machine compiled"
+
+
+def test_weights_that_were_read_and_closed_are_not_needed(world, snapshot, disk):
+    for name, text in {"weights": "old", "engine.py": "VERSION = 1"}.items():
+        (disk / name).write_text(text)
+    server = Tied(world, "loading", "weights", cwd=disk)
+    snapshot("save", "a", "-p", server.pid, "--stop")
+    (disk / "weights").unlink()
+    assert get(snapshot.beside("a", server)) == "old 1 None"

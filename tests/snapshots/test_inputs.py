@@ -118,6 +118,7 @@ def test_a_copy_with_the_same_content_is_read_once(world, here, monkeypatch):
     why_stale = saved(here, started(world, READ))
     os.replace(shutil.copy(here / "v1", here / "copy"), here / "v1")
     read, real = [], checksums._crc
+    monkeypatch.setattr(checksums, "_SMALL", -1)
     monkeypatch.setattr(checksums, "_crc", lambda path, at: read.append(path) or real(path, at))
     assert [why_stale(), why_stale()] == [None, None] and read == [here / "weights"]
     overwrite_in_disguise(here)

@@ -42,7 +42,7 @@ def test_one_node_saves_and_the_others_pull(cluster, serve, s3, disk, tmp_path):
 
     starts = gateway.events("swap", **{"from": "stopped"})
     kinds = [{*each["steps"]} & {"save", "pull", "snapshot"} for each in starts]
-    assert kinds == [{"save"}, {"pull", "snapshot"}, {"pull", "snapshot"}]
+    assert kinds == [{"save"}, {"pull"}, {"pull"}]
     assert len({each["node"] for each in starts}) == 3 and not gateway.events("notice")
     stores = [cluster.home / f"store{number}" for number in range(3)]
     assert [len(Store(each).snapshots()) for each in stores] == [1, 1, 1] and not files_in(disk)
