@@ -16,7 +16,7 @@ from ckptscope.files import replacing
 from ckptscope.snapshots import caches
 from ckptscope.store import checksums, formats
 from ckptscope.store.progress import ignore
-from ckptscope.store.record import File, Record
+from ckptscope.store.record import File, SnapshotRecord
 
 _SHIM, _MADE = "shim-", "made-"
 _LARGEST = 256 << 20  # a larger one is rather weights that it has downloaded
@@ -61,7 +61,7 @@ def _unpack(place: Path, part: File, name: str) -> str:
     return str(path)
 
 
-def stand_ins(place: Path, found: Record) -> dict[str, str]:
+def stand_ins(place: Path, found: SnapshotRecord) -> dict[str, str]:
     """Return, by the path of each carried file that has changed or gone, that of a copy of it."""
     parts = {(p.size, *p.crcs): p for p in found.parts if p.path.startswith((_SHIM, _MADE))}
     return {

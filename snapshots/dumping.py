@@ -10,7 +10,7 @@ from ckptscope.checkpoint.host import procfs
 from ckptscope.snapshots import mounts, own_files, routes, scratch, tree
 from ckptscope.snapshots.criu import connections, images, program
 from ckptscope.snapshots.criu.fields import FILES
-from ckptscope.snapshots.criu.wire import Image
+from ckptscope.snapshots.criu.wire import CriuImage
 from ckptscope.snapshots.errors import CriuFailed
 from ckptscope.snapshots.own_files import Survey
 
@@ -65,7 +65,7 @@ def _dump_once(criu: str, root: int, draft: Path, keep_tcp: bool, **options: Any
                 raise connections.Unsettled from None
             error.args = ("\n".join([str(error), *_obstacles(root)]),)
             raise
-    loses_connections = not keep_tcp and bool(connections.inside(Image(draft / FILES)))
+    loses_connections = not keep_tcp and bool(connections.inside(CriuImage(draft / FILES)))
     if loses_connections and _can_keep_connections():
         raise connections.Unsettled  # it has connected to itself since we looked
     connections.settle(draft, keep_tcp)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ckptscope.checkpoint.driver import devicemap
 from ckptscope.checkpoint.host import nvml
 from ckptscope.store.errors import Mismatch
-from ckptscope.store.record import Gpu, Machine
+from ckptscope.store.record import Machine, SavedGpu
 from ckptscope.text import printable
 
 # Libraries choose their routines by these when they start. The other flags of an x86 CPU concern
@@ -32,7 +32,7 @@ def _cpu_features() -> list[str]:
 def describe(held: Mapping[str, int]) -> Machine:
     """Describe this machine. `held` has the bytes that the snapshot takes of each GPU, by UUID."""
     with nvml.kept_open():
-        gpus = [Gpu(gpu.uuid, gpu.name, held.get(gpu.uuid, 0)) for gpu in nvml.gpus()]
+        gpus = [SavedGpu(gpu.uuid, gpu.name, held.get(gpu.uuid, 0)) for gpu in nvml.gpus()]
         return Machine(os.uname().machine, _cpu_features(), nvml.driver_version() or "", gpus)
 
 

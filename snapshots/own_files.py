@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from ckptscope.checkpoint.errors import Busy
 from ckptscope.checkpoint.host import procfs
-from ckptscope.snapshots.claims import claim
 from ckptscope.snapshots.mounts import SHARED_MEMORY
+from ckptscope.snapshots.reservations import reserve
 from ckptscope.store import checksums, formats
 from ckptscope.store.progress import ignore
-from ckptscope.store.record import OwnFile, Record
+from ckptscope.store.record import OwnFile, SnapshotRecord
 from ckptscope.text import printable
 
 LARGEST = 256 << 20  # outside /dev/shm. A replica's copy takes RAM.
@@ -116,9 +116,9 @@ def _is_held(path: str) -> bool | None:
     return False
 
 
-def check_sole(stack: ExitStack, found: Record) -> None:
+def check_sole(stack: ExitStack, found: SnapshotRecord) -> None:
     for path in found.sole:
-        if not claim(stack, path) or _is_held(path):
+        if not reserve(stack, path) or _is_held(path):
             raise Busy(
                 f"It writes to or locks {printable(path)}, which another process is using. A "
                 f"replica gets no copy of a folder, or of a file of more than {LARGEST >> 20} MiB. "
@@ -131,14 +131,14 @@ def is_in_memory(file: OwnFile) -> bool:
     return os.path.dirname(file.path) == SHARED_MEMORY
 
 
-def can_take_over(stack: ExitStack, found: Record) -> bool:
+def can_take_over(stack: ExitStack, found: SnapshotRecord) -> bool:
     """Return whether the replica may go on with the files themselves, as its program would have.
 
     It gets all or none, since a database and its journal must fit together.
     """
     parts = {part.path: part for part in found.parts}
     for file in (file for file in found.own if not is_in_memory(file)):
-        if not claim(stack, file.path) or _is_held(file.path) is not False:
+        if not reserve(stack, file.path) or _is_held(file.path) is not False:
             return False
         if os.path.lexists(file.path):
             saved = parts[file.part]._replace(path=file.path)

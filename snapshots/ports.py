@@ -10,10 +10,10 @@ from ckptscope.checkpoint.errors import InUse
 from ckptscope.checkpoint.host import procfs
 from ckptscope.errors import UsageError
 from ckptscope.snapshots import mounts, routes
-from ckptscope.snapshots.claims import claim
 from ckptscope.snapshots.criu import connections, images
-from ckptscope.snapshots.criu.wire import Image
-from ckptscope.snapshots.routes import Route
+from ckptscope.snapshots.criu.wire import CriuImage
+from ckptscope.snapshots.reservations import reserve
+from ckptscope.snapshots.routes import Redirection
 from ckptscope.text import printable
 
 _LAST_PORT = 65535
@@ -41,7 +41,7 @@ def _take(stack: ExitStack, listeners: Sequence[images.Listener], port: int, sha
             bound = port
             for each in listeners:
                 bound = _probe(each, bound, shares)
-            if shares or claim(stack, bound):
+            if shares or reserve(stack, bound):
                 return bound
         except OSError as error:
             failure = error
@@ -49,7 +49,7 @@ def _take(stack: ExitStack, listeners: Sequence[images.Listener], port: int, sha
 
 
 def choose(
-    stack: ExitStack, files: Image, asked: Mapping[int, int], can_move: bool
+    stack: ExitStack, files: CriuImage, asked: Mapping[int, int], can_move: bool
 ) -> dict[int, int]:
     """Return the port that is to take the place of each. No other start takes it during `stack`.
 
@@ -86,7 +86,7 @@ def choose(
     return ports
 
 
-def for_connections(files: Image, ports: Mapping[int, int]) -> dict[int, tuple[int, int]]:
+def for_connections(files: CriuImage, ports: Mapping[int, int]) -> dict[int, tuple[int, int]]:
     """Return the two ports for each connected socket, its own first, by the file's id.
 
     An end that a listener accepted follows that listener. Any other gets a free port, since the
@@ -118,7 +118,9 @@ def as_listed(name: bytes) -> str:
     return name.replace(b"\0", b"@").decode(errors="replace")
 
 
-def names_to_move(stack: ExitStack, files: Image, is_sealed: bool, can_move: bool) -> list[bytes]:
+def names_to_move(
+    stack: ExitStack, files: CriuImage, is_sealed: bool, can_move: bool
+) -> list[bytes]:
     """Return the socket names that it cannot have. CRIU would take them from their owner."""
     rows = (line.split(None, 7) for line in procfs.lines("/proc/net/unix")[1:])
     taken, found = {row[7] for row in rows if len(row) > 7}, []
@@ -127,7 +129,7 @@ def names_to_move(stack: ExitStack, files: Image, is_sealed: bool, can_move: boo
         moves = can_move and kind != socket.SOCK_DGRAM  # datagrams are sent without `connect`
         if is_sealed and folder == mounts.SHARED_MEMORY:
             continue
-        if as_listed(name) in taken or not claim(stack, name):
+        if as_listed(name) in taken or not reserve(stack, name):
             if not moves:
                 raise InUse(
                     f"Its Unix socket {printable(as_listed(name))} is in use. Stop the program "
@@ -141,7 +143,9 @@ def names_to_move(stack: ExitStack, files: Image, is_sealed: bool, can_move: boo
     return found
 
 
-def routes_for(files: Image, ports: Mapping[int, int], names: Mapping[bytes, bytes]) -> list[Route]:
+def routes_for(
+    files: CriuImage, ports: Mapping[int, int], names: Mapping[bytes, bytes]
+) -> list[Redirection]:
     """Return the routes that lead a replica to its own listeners."""
     moved = (each for each in images.listeners(files) if ports[each.port] != each.port)
     return [

@@ -14,24 +14,24 @@ from ckptscope.checkpoint.host import namespaces, procfs
 from ckptscope.snapshots import mounts, own_files, ports, routes, scratch
 from ckptscope.snapshots.criu import bulk, images, program
 from ckptscope.snapshots.criu.fields import FILES
-from ckptscope.snapshots.criu.wire import Image
+from ckptscope.snapshots.criu.wire import CriuImage
 from ckptscope.snapshots.errors import CriuFailed, NoNamespace
 from ckptscope.store import formats
 from ckptscope.store.progress import Steps, ignore, watching
-from ckptscope.store.record import Record
+from ckptscope.store.record import SnapshotRecord
 
 _LOST_THE_PID = ("Can't fork for", "Unable to create a thread")  # as CRIU says it
 # A trial must not wait for the original's locks, or put data into its named pipes.
 _NOT_FOR_TRIALS = ("filelocks.img", "fifo-data.img")
 
 
-class Plan(NamedTuple):
+class ReplicaPlan(NamedTuple):
     """What makes one replica differ from its snapshot."""
 
     criu: str
     place: Path
-    found: Record
-    files: Image
+    found: SnapshotRecord
+    files: CriuImage
     replica_id: str
     ports: dict[int, int]
     names: dict[bytes, bytes]  # of Unix sockets, the new by the old
@@ -66,7 +66,7 @@ def _write_for_all(path: str, content: bytes) -> None:
     os.chmod(path, 0o644)
 
 
-def _seal(plan: Plan) -> None:
+def _seal(plan: ReplicaPlan) -> None:
     found = plan.found
     mounts.renew_shared_memory({*found.logs, *(need.path for need in found.needs)})
     _write_for_all(mounts.MARK, f"{plan.replica_id}\n".encode())
@@ -83,7 +83,7 @@ def _seal(plan: Plan) -> None:
                 mounts.cover(old, dead)
 
 
-def _provide_own(stack: ExitStack, plan: Plan, is_sealed: bool) -> Iterator[tuple[str, int]]:
+def _provide_own(stack: ExitStack, plan: ReplicaPlan, is_sealed: bool) -> Iterator[tuple[str, int]]:
     """Put the replica's own files in place. Without mounts, yield descriptors for nameless ones."""
     for file in plan.found.own:
         part, is_in_memory = plan.place / file.part, own_files.is_in_memory(file)
@@ -101,7 +101,7 @@ def _provide_own(stack: ExitStack, plan: Plan, is_sealed: bool) -> Iterator[tupl
             mounts.cover(file.path, copy)
 
 
-def _begin(plan: Plan, view: Path, new_pids: bool, is_sealed: bool) -> program.Restore:
+def _begin(plan: ReplicaPlan, view: Path, new_pids: bool, is_sealed: bool) -> program.Restore:
     """Its files are opened in its own namespace, or CRIU could not save it in its turn."""
     with ExitStack() as stack:
         provided = _streams(stack, plan.log)
@@ -116,7 +116,7 @@ def _begin(plan: Plan, view: Path, new_pids: bool, is_sealed: bool) -> program.R
         return program.Restore(plan.criu, view, view.parent, provided, new_pids)
 
 
-def _lay_out(stack: ExitStack, plan: Plan, fills: bool) -> Path:
+def _lay_out(stack: ExitStack, plan: ReplicaPlan, fills: bool) -> Path:
     """Return a folder with links to the snapshot's images, but for those that a replica changes."""
     work = stack.enter_context(scratch.folder())
     stack.enter_context(Guardian("shutil:rmtree", str(work), True))
@@ -134,7 +134,7 @@ def _lay_out(stack: ExitStack, plan: Plan, fills: bool) -> Path:
 
 @contextmanager
 def _restored(
-    plan: Plan, new_pids: bool, fills: bool, meanwhile: Callable[[], object], steps: Steps
+    plan: ReplicaPlan, new_pids: bool, fills: bool, meanwhile: Callable[[], object], steps: Steps
 ) -> Iterator[dict[int, int]]:
     """Give the pid that each process has here. They all die if the block, or we, fail."""
     with ExitStack() as stack:
@@ -172,7 +172,7 @@ def _restored(
 
 
 def restore(
-    stack: ExitStack, plan: Plan, meanwhile: Callable[[], object], steps: Steps
+    stack: ExitStack, plan: ReplicaPlan, meanwhile: Callable[[], object], steps: Steps
 ) -> dict[int, int]:
     """Return the pid that each process has here. They die if `stack` closes with an error.
 
@@ -193,7 +193,7 @@ def restore(
             new_pids = True
 
 
-def try_out(criu: str, place: Path, found: Record) -> None:
+def try_out(criu: str, place: Path, found: SnapshotRecord) -> None:
     """Restore the processes beside the original, and kill them before they run.
 
     Raises `CriuFailed` if they cannot be restored, and `NoNamespace` if that cannot be tried.
@@ -201,8 +201,10 @@ def try_out(criu: str, place: Path, found: Record) -> None:
     if not mounts.are_allowed():
         raise NoNamespace("We may not make a mount namespace.")
     with ExitStack() as stack:
-        files, trial_id = Image(place / FILES), os.urandom(8).hex()
+        files, trial_id = CriuImage(place / FILES), os.urandom(8).hex()
         free = ports.choose(stack, files, dict.fromkeys(found.ports, 0), can_move=True)
         names = ports.new_names(images.socket_names(files), trial_id)
-        plan = Plan(criu, place, found, files, trial_id, free, names, {}, False, os.devnull, True)
+        plan = ReplicaPlan(
+            criu, place, found, files, trial_id, free, names, {}, False, os.devnull, True
+        )
         restore(stack, plan, lambda: None, Steps(ignore))

@@ -18,29 +18,29 @@ _HEAD = b"CKPTROUT" + (1).to_bytes(4, "little")
 _ROUTE = struct.Struct("<HHH16s108s108s")
 
 
-class Route(NamedTuple):
+class Redirection(NamedTuple):
     family: int
     address: bytes
     old: bytes
     new: bytes
 
 
-def for_port(address: str, old: int, new: int) -> Route:
+def for_port(address: str, old: int, new: int) -> Redirection:
     found = ip_address(address)
     packed = (found if found.version == 6 else IPv6Address(f"::ffff:{found}")).packed
     ports = old.to_bytes(2, "big"), new.to_bytes(2, "big")
-    return Route(socket.AF_INET, bytes(16) if found.is_unspecified else packed, *ports)
+    return Redirection(socket.AF_INET, bytes(16) if found.is_unspecified else packed, *ports)
 
 
-def for_name(old: bytes, new: bytes) -> Route:
-    return Route(socket.AF_UNIX, bytes(16), old, new)
+def for_name(old: bytes, new: bytes) -> Redirection:
+    return Redirection(socket.AF_UNIX, bytes(16), old, new)
 
 
-def encode(earlier: bytes, moves: Sequence[Route]) -> bytes:
+def encode(earlier: bytes, moves: Sequence[Redirection]) -> bytes:
     """Return a table of the moves, after what an `earlier` table has become through them."""
     moved = {(each.family, each.old): each.new for each in moves}
     kept = [
-        Route(family, address, old[:had], moved.get((family, new[:has]), new[:has]))
+        Redirection(family, address, old[:had], moved.get((family, new[:has]), new[:has]))
         for family, had, has, address, old, new in _ROUTE.iter_unpack(earlier[len(_HEAD) :])
     ]
     return _HEAD + b"".join(

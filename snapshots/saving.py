@@ -16,7 +16,7 @@ from ckptscope.checkpoint.host import killing, nvml, procfs
 from ckptscope.checkpoint.shim import channel, store
 from ckptscope.checkpoint.shim.status import DISK_FULL
 from ckptscope.checkpoint.transition import operations
-from ckptscope.checkpoint.transition.member import Member as Held
+from ckptscope.checkpoint.transition.member import Member
 from ckptscope.checkpoint.transition.requests import Suspend
 from ckptscope.checkpoint.transition.roster import Roster
 from ckptscope.checkpoint.transition.runner import Transition
@@ -24,16 +24,16 @@ from ckptscope.errors import Error
 from ckptscope.snapshots import carried, dumping, inputs, machine, own_files, restoring, tree
 from ckptscope.snapshots.criu import bulk, images, program
 from ckptscope.snapshots.criu.fields import FILES
-from ckptscope.snapshots.criu.wire import Image
+from ckptscope.snapshots.criu.wire import CriuImage
 from ckptscope.snapshots.errors import CriuFailed, NoNamespace
 from ckptscope.store import checksums, collecting, pins, record
 from ckptscope.store.folder import Folder
 from ckptscope.store.progress import Progress, watching
-from ckptscope.store.record import Member, Record
+from ckptscope.store.record import SavedProcess, SnapshotRecord
 from ckptscope.text import printable, size
 
 
-class Wishes(NamedTuple):
+class SaveOptions(NamedTuple):
     stop: bool
     replace: bool
     timeout_ms: int
@@ -53,10 +53,10 @@ def _folder_bytes(path: Path) -> int:
     return 0
 
 
-def _member(folder: Folder, pid: int, pin: str, draft: Path) -> Member:
+def _member(folder: Folder, pid: int, pin: str, draft: Path) -> SavedProcess:
     if not pin:
-        return Member(pid, "")
-    member = Member(pid, f"manifest-{pid}")
+        return SavedProcess(pid, "")
+    member = SavedProcess(pid, f"manifest-{pid}")
     shutil.copyfile(folder.images / pin, draft / member.manifest)
     return member
 
@@ -88,7 +88,7 @@ def _with_checksums(needed: dict[str, os.stat_result], progress: Progress) -> li
 
 
 def _put_on_disk(
-    transition: Transition, stored: Sequence[Held], progress: Progress
+    transition: Transition, stored: Sequence[Member], progress: Progress
 ) -> dict[int, str]:
     """Take the processes off the GPU. Return the names of their pins, by pid."""
     pids = [member.pid for member in transition.members]
@@ -98,12 +98,14 @@ def _put_on_disk(
     return {pid: each.image for pid, each in found.items() if each and each.image}
 
 
-def _completed(found: Record, draft: Path, dump: dumping.Dump, progress: Progress) -> Record:
+def _completed(
+    found: SnapshotRecord, draft: Path, dump: dumping.Dump, progress: Progress
+) -> SnapshotRecord:
     """Add what is in the draft to the record."""
     bulk.set_apart(draft)
     logs = {*images.loosen_logs(draft)} - {*dump.held.shared, *(f.path for f in dump.held.own)}
     return found._replace(
-        ports=sorted({each.port for each in images.listeners(Image(draft / FILES))}),
+        ports=sorted({each.port for each in images.listeners(CriuImage(draft / FILES))}),
         parts=checksums.describe(draft, sorted(os.listdir(draft)), "Checksumming", progress),
         logs=sorted(logs),
         shared=dump.held.shared,
@@ -113,7 +115,9 @@ def _completed(found: Record, draft: Path, dump: dumping.Dump, progress: Progres
     )
 
 
-def _prove(criu: str, draft: Path, found: Record, stop: bool, progress: Progress) -> list[str]:
+def _prove(
+    criu: str, draft: Path, found: SnapshotRecord, stop: bool, progress: Progress
+) -> list[str]:
     """Refuse a draft that CRIU cannot restore. Return a note if that could not be tried."""
     needed = sum(part.size for part in found.parts)
     if needed > min(hostroom.rooms(os.getpid()).values(), default=needed):
@@ -138,16 +142,16 @@ def _prove(criu: str, draft: Path, found: Record, stop: bool, progress: Progress
     return []
 
 
-def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progress) -> None:
+def _save(folder: Folder, name: str, root: int, options: SaveOptions, progress: Progress) -> None:
     criu = program.find()
     tree.check([root, *procfs.descendants(root)])
-    taken_in = wishes.watch.finish(progress) if wishes.watch else None
+    taken_in = options.watch.finish(progress) if options.watch else None
     roster = Roster([Client(root)], tree=True)
     clients, pids = roster.look(), roster.pids
     with ExitStack() as stack:
         stack.enter_context(nvml.kept_open())
         transition = stack.enter_context(
-            Transition(clients, "save", timeout_ms=wishes.timeout_ms, is_temporary=True)
+            Transition(clients, "save", timeout_ms=options.timeout_ms, is_temporary=True)
         )
         stored = [member for member in transition.members if _can_store(member.pid)]
         transition.choose_store(stored, str(folder.path))
@@ -164,26 +168,28 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
         ):
             for pid in pinned:
                 quiet.enter_context(store.unwatched(pid))
-            dump = dumping.dump(criu, root, draft, wishes.stop, **transition.delegate())
+            dump = dumping.dump(criu, root, draft, options.stop, **transition.delegate())
         roster.refuse_newcomers(transition.members)
         needed = _needed_files(draft, dump.held)
         carried.carry(root, needed, draft)
         if taken_in:
             (draft / inputs.PART).write_bytes(taken_in)
-        if not wishes.stop:
+        if not options.stop:
             with watching("Resuming", lambda: tree.bytes_moved(pids, "rchar"), progress):
                 transition.undo()
         files = _with_checksums(needed, progress)
-        found = Record(int(time.time()), command, root, members, here, [], [], files, [], {})
+        found = SnapshotRecord(
+            int(time.time()), command, root, members, here, [], [], files, [], {}
+        )
         found = _completed(found, draft, dump, progress)
-        notes = _prove(criu, draft, found, wishes.stop, progress)
+        notes = _prove(criu, draft, found, options.stop, progress)
         found = found._replace(notes=[*dump.notes, *notes])
         (draft / record.FILE_NAME).write_bytes(record.encode(found))
         transition.check_cancelled()
         with watching("Waiting for the disk", lambda: 0, progress):
-            folder.publish(draft, name, wishes.replace)
+            folder.publish(draft, name, options.replace)
 
-        if wishes.stop:
+        if options.stop:
             killing.kill_trees([root])
             for pin in pinned.values():
                 pins.release(folder, pin)
@@ -193,15 +199,15 @@ def _save(folder: Folder, name: str, root: int, wishes: Wishes, progress: Progre
             raise failure
 
 
-def save(folder: Folder, name: str, pid: int, wishes: Wishes, progress: Progress) -> None:
+def save(folder: Folder, name: str, pid: int, options: SaveOptions, progress: Progress) -> None:
     """Save the tree. If that fails, it is left as it was and the store keeps nothing of it."""
     existed = folder.place_of(name).exists()
-    if existed and not wishes.replace:
+    if existed and not options.replace:
         raise folder.taken(name)
     root = procfs.process_of(pid)
     is_tidy = False
     try:
-        _save(folder, name, root, wishes, progress)
+        _save(folder, name, root, options, progress)
         is_tidy = not existed
     except OSError as error:
         kind = NoRoom if error.errno in DISK_FULL else Error

@@ -28,13 +28,13 @@ from ckptscope.snapshots import (
 )
 from ckptscope.snapshots.criu import bulk, program
 from ckptscope.snapshots.criu.fields import FILES
-from ckptscope.snapshots.criu.wire import Image
+from ckptscope.snapshots.criu.wire import CriuImage
 from ckptscope.store import checksums, formats, record
 from ckptscope.store.errors import Mismatch
 from ckptscope.store.folder import Folder, check_ours
 from ckptscope.store.formats import Chunk
 from ckptscope.store.progress import Progress, Steps, threads, watching
-from ckptscope.store.record import Record
+from ckptscope.store.record import SnapshotRecord
 
 _SAMPLE = 100
 _MEND = "Copy the store again, or save the snapshot anew."
@@ -52,7 +52,7 @@ class Replica(NamedTuple):
     seconds: dict[str, float]  # that each step of the start took
 
 
-class Wishes(NamedTuple):
+class StartOptions(NamedTuple):
     ports: Mapping[int, int]
     log: str | os.PathLike[str] | None
     device_map: devicemap.DeviceMap | None
@@ -139,22 +139,27 @@ def _log_path(name: str, path: str | os.PathLike[str] | None) -> str:
 
 
 def _plan(
-    stack: ExitStack, name: str, place: Path, found: Record, wishes: Wishes, paths: dict[str, str]
-) -> restoring.Plan:
+    stack: ExitStack,
+    name: str,
+    place: Path,
+    found: SnapshotRecord,
+    options: StartOptions,
+    paths: dict[str, str],
+) -> restoring.ReplicaPlan:
     """Settle what the replica gets in place of what others have. It is ours during `stack`."""
-    files, replica_id = Image(place / FILES), os.urandom(8).hex()
+    files, replica_id = CriuImage(place / FILES), os.urandom(8).hex()
     is_sealed = mounts.are_allowed()
     can_move = is_sealed and found.follows_routes
-    chosen = ports.choose(stack, files, wishes.ports, can_move)
+    chosen = ports.choose(stack, files, options.ports, can_move)
     names = ports.new_names(ports.names_to_move(stack, files, is_sealed, can_move), replica_id)
     own_files.check_sole(stack, found)
-    takes_over, log = own_files.can_take_over(stack, found), _log_path(name, wishes.log)
-    return restoring.Plan(
+    takes_over, log = own_files.can_take_over(stack, found), _log_path(name, options.log)
+    return restoring.ReplicaPlan(
         program.locate(), place, found, files, replica_id, chosen, names, paths, takes_over, log
     )
 
 
-def _replica(plan: restoring.Plan, pid: int, steps: Steps) -> Replica:
+def _replica(plan: restoring.ReplicaPlan, pid: int, steps: Steps) -> Replica:
     copied = (file.path for file in plan.found.own if not own_files.is_in_memory(file))
     sockets = {
         ports.as_listed(old): f"/proc/{pid}/root{new.decode()}" for old, new in plan.names.items()
@@ -190,12 +195,12 @@ def _opening_nvml() -> Iterator[None]:
         keeper.join()
 
 
-def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Replica:
+def _start(folder: Folder, name: str, options: StartOptions, progress: Progress) -> Replica:
     steps = Steps(progress)
     with ExitStack() as stack:
         stack.enter_context(_opening_nvml())
         arrival = None
-        if wishes.remote is None:
+        if options.remote is None:
             folder.check_exists()
             stack.enter_context(folder.locked())
             place = folder.place_of(name)
@@ -203,7 +208,7 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         else:
             from ckptscope.store.transfers import arriving
 
-            arrival = stack.enter_context(arriving(folder, name, wishes.remote, progress))
+            arrival = stack.enter_context(arriving(folder, name, options.remote, progress))
             place = arrival.place
             steps.end("pull")
         for path in (folder.snapshots, place):
@@ -217,7 +222,7 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
         def check_the_rest() -> tuple[dict[str, str], bool]:
             """Return the device map, and whether the chunks will be in the page cache."""
             program.find()  # says if it is too old
-            moves = machine.check(found.machine, wishes.device_map)
+            moves = machine.check(found.machine, options.device_map)
             _check_needs(needs, progress)
             chunks = record.chunks_of(place, found)
             fit = _fits_in_cache(chunks)
@@ -229,11 +234,11 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
             return moves, fit
 
         ahead = stack.enter_context(ExitStack())
-        with ExitStack() as claims:
+        with ExitStack() as reserved:
             try:
-                plan = _plan(claims, name, place, found, wishes, paths)
+                plan = _plan(reserved, name, place, found, options, paths)
             except Error:
-                machine.check(found.machine, wishes.device_map)  # which no other port would cure
+                machine.check(found.machine, options.device_map)  # which no other port would cure
                 raise
             here = restoring.restore(stack, plan, check_the_rest, steps)
         if not arrival:
@@ -250,7 +255,7 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
                 if arrival and not store.await_chunks(here[member.pid], arrival.marker):
                     arrival.wait()
         with watching("Loading GPU memory", lambda: tree.bytes_moved(pids, "rchar"), progress):
-            _resume(pids, moves, wishes.wait)
+            _resume(pids, moves, options.wait)
         steps.end("gpu")
         if arrival:
             arrival.publish()
@@ -259,12 +264,12 @@ def _start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Rep
     return _replica(plan, here[found.pid], steps)
 
 
-def start(folder: Folder, name: str, wishes: Wishes, progress: Progress) -> Replica:
+def start(folder: Folder, name: str, options: StartOptions, progress: Progress) -> Replica:
     """Return a replica that runs on the GPU. If that fails, no process of it is left."""
     try:
-        return _start(folder, name, wishes, progress)
+        return _start(folder, name, options, progress)
     except Error as error:
         if not isinstance(error, UsageError) and error.code != "not_found":
-            mend = f" {_MEND}" if isinstance(error, Damaged) and wishes.remote is None else ""
+            mend = f" {_MEND}" if isinstance(error, Damaged) and options.remote is None else ""
             error.args = (f"Cannot start {name}. {error}{mend}",)
         raise

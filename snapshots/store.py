@@ -11,7 +11,7 @@ from ckptscope.checkpoint.host import nvml
 from ckptscope.errors import Error
 from ckptscope.snapshots import machine, scratch
 from ckptscope.snapshots.inputs import Watch
-from ckptscope.snapshots.starting import Replica, Wishes, start
+from ckptscope.snapshots.starting import Replica, StartOptions, start
 from ckptscope.store import collecting, pins, record, verifying
 from ckptscope.store.folder import Folder
 from ckptscope.store.formats import Chunk
@@ -39,7 +39,7 @@ class Snapshot(NamedTuple):
     mismatch: str | None = None  # why this machine cannot start it
 
 
-def _read(place: Path) -> tuple[record.Record, list[Chunk]]:
+def _read(place: Path) -> tuple[record.SnapshotRecord, list[Chunk]]:
     return (found := record.read(place)), record.chunks_of(place, found)
 
 
@@ -75,8 +75,8 @@ class Store:
         """
         from ckptscope.snapshots import saving
 
-        wishes = saving.Wishes(stop, replace, timeout_ms, watch)
-        saving.save(self._folder, name, pid, wishes, self._progress)
+        options = saving.SaveOptions(stop, replace, timeout_ms, watch)
+        saving.save(self._folder, name, pid, options, self._progress)
         return self._describe(name)
 
     def start(
@@ -95,8 +95,8 @@ class Store:
         appended to `log`. It waits up to `wait` seconds for room on the GPU. With the URL of a
         remote as `pull`, it is pulled from there, and loaded while it arrives.
         """
-        wishes = Wishes(ports or {}, log, device_map, wait, pull)
-        return start(self._folder, name, wishes, self._progress)
+        options = StartOptions(ports or {}, log, device_map, wait, pull)
+        return start(self._folder, name, options, self._progress)
 
     def push(self, name: str, url: str, *, replace: bool = False, verify: bool = False) -> Transfer:
         """Copy a snapshot to `s3://`, `gs://`, `az://` or `file://`, but for what is there already.

@@ -14,7 +14,7 @@ _PART_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
 PIECE = 16 << 20  # a file has a checksum for each, so that threads can share a large one
 
 
-class Gpu(NamedTuple):
+class SavedGpu(NamedTuple):
     uuid: str
     name: str
     held_bytes: int  # 0 if the snapshot does not use it
@@ -24,7 +24,7 @@ class Machine(NamedTuple):
     architecture: str
     cpu_features: list[str]
     driver: str  # empty if it is unknown
-    gpus: list[Gpu]
+    gpus: list[SavedGpu]
 
 
 class File(NamedTuple):
@@ -35,7 +35,7 @@ class File(NamedTuple):
     stamp: str = ""  # its inode and the time of its last change, which no program can set
 
 
-class Member(NamedTuple):
+class SavedProcess(NamedTuple):
     """A CUDA process."""
 
     pid: int
@@ -52,13 +52,13 @@ class OwnFile(NamedTuple):
     group: int
 
 
-class Record(NamedTuple):
+class SnapshotRecord(NamedTuple):
     """The fields with a default may be absent from a stored record."""
 
     created: int
     command: list[str]
     pid: int  # of the tree's root
-    members: list[Member]
+    members: list[SavedProcess]
     machine: Machine
     ports: list[int]
     parts: list[File]  # the files beside this one, by name
@@ -109,19 +109,19 @@ def _reader(kind: Any) -> _Reader:
     return partial(_exactly, kind)
 
 
-def encode(record: Record) -> bytes:
+def encode(record: SnapshotRecord) -> bytes:
     return formats.sealed(formats.RECORD_MAGIC, json.dumps(_plain(record)).encode() + b"\n")
 
 
-def read(folder: Path) -> Record:
+def read(folder: Path) -> SnapshotRecord:
     """Return the record of the snapshot in `folder`."""
     return decode(formats.read_small(folder / FILE_NAME), folder / FILE_NAME)
 
 
-def decode(content: memoryview, origin: formats.Origin) -> Record:
+def decode(content: memoryview, origin: formats.Origin) -> SnapshotRecord:
     body = formats.unsealed(content, formats.RECORD_MAGIC, origin)
     try:
-        record: Record = _reader(Record)(json.loads(bytes(body)))
+        record: SnapshotRecord = _reader(SnapshotRecord)(json.loads(bytes(body)))
     except (ValueError, RecursionError):
         raise formats.damage(origin, "is damaged") from None
     parts = {part.path for part in record.parts}
@@ -133,7 +133,7 @@ def decode(content: memoryview, origin: formats.Origin) -> Record:
     return record
 
 
-def chunks_of(place: Path, found: Record) -> list[formats.Chunk]:
+def chunks_of(place: Path, found: SnapshotRecord) -> list[formats.Chunk]:
     """Return each chunk of the snapshot at `place` once, in about the order of a restore."""
     manifests = (formats.read_manifest(place / m.manifest) for m in found.members if m.manifest)
     return [*dict.fromkeys(chunk for manifest in manifests for chunk in manifest.chunks)]

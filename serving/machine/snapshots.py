@@ -41,7 +41,7 @@ _histories: dict[tuple[str, str], _History] = {}  # by store and the start of th
 class _Candidate(NamedTuple):
     name: str
     id: str
-    found: record.Record
+    found: record.SnapshotRecord
 
 
 def _kind_of_machine() -> str:

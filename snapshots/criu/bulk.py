@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ckptscope.snapshots.criu import fields as f
-from ckptscope.snapshots.criu.wire import Image, Message
+from ckptscope.snapshots.criu.wire import CriuImage, Message
 from ckptscope.store import formats
 from ckptscope.store.progress import Progress, in_parallel
 
@@ -44,7 +44,9 @@ class Stretch(NamedTuple):
 
 def _areas(folder: Path, process: Message) -> dict[_Range, Message]:
     path = folder / f"mm-{process.number(f.PID)}.img"
-    areas = Image(path).messages[0].inners(f.AREAS) if path.exists() else []  # or it is a zombie
+    areas = (
+        CriuImage(path).messages[0].inners(f.AREAS) if path.exists() else []
+    )  # or it is a zombie
     return {(area.number(f.AREA_START), area.number(f.AREA_END)): area for area in areas}
 
 
@@ -58,7 +60,9 @@ def _is_plain(area: Message) -> bool:
 
 def _kernels_pages(folder: Path, process: Message) -> list[int]:
     """The kernel writes into each thread's rseq area during the restore, and that must stand."""
-    cores = (Image(folder / f"core-{tid}.img").messages[0] for tid in process.numbers(f.THREADS))
+    cores = (
+        CriuImage(folder / f"core-{tid}.img").messages[0] for tid in process.numbers(f.THREADS)
+    )
     found = (core.inner(f.THREAD_CORE).inner(f.RSEQ).number(f.RSEQ_ADDRESS) for core in cores)
     return sorted(address - address % mmap.PAGESIZE for address in found)
 
@@ -92,7 +96,7 @@ def _append(target: BinaryIO, source: BinaryIO, offset: int, length: int) -> Non
 
 def _divide(folder: Path, pid: int, allowed: Sequence[_Range]) -> list[Stretch]:
     """Write the rest of one process's pages, if its stretches are worth it, and return those."""
-    head, *runs = (pagemap := Image(folder / f"pagemap-{pid}.img")).messages
+    head, *runs = (pagemap := CriuImage(folder / f"pagemap-{pid}.img")).messages
     number, offset, stretches, rest = head.number(f.PAGES_ID), 0, [], []
     for run in runs:
         first = run.number(f.RUN_ADDRESS)
@@ -123,7 +127,7 @@ def _divide(folder: Path, pid: int, allowed: Sequence[_Range]) -> list[Stretch]:
 
 def set_apart(folder: Path) -> None:
     """Add the table and the rest to a dump."""
-    processes = {each.number(f.PID): each for each in Image(folder / "pstree.img").messages}
+    processes = {each.number(f.PID): each for each in CriuImage(folder / "pstree.img").messages}
     areas = {pid: _areas(folder, process) for pid, process in processes.items()}
     inherited: dict[int, set[_Range]] = {pid: set() for pid in processes}
     for pid, process in processes.items():  # CRIU lets a parent and its fork share these again

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.snapshots.criu import fields as f
-from ckptscope.snapshots.criu.wire import HEAD_BYTES, Image, Message
+from ckptscope.snapshots.criu.wire import HEAD_BYTES, CriuImage, Message
 from ckptscope.store import formats
 
 STREAM = "tcp-stream-"  # how the names of the images with a connection's state begin
@@ -46,7 +46,7 @@ def _is_connection(inet: Message) -> bool:
     return inet.number(f.INET_PROTOCOL) == socket.IPPROTO_TCP and inet.number(f.INET_PEER_PORT) > 0
 
 
-def _established(files: Image) -> Iterator[Half]:
+def _established(files: CriuImage) -> Iterator[Half]:
     for file in files.messages:
         inet = file.inner(f.AS_INET)
         if _is_connection(inet) and inet.number(f.INET_STATE) == f.TCP_ESTABLISHED:
@@ -60,7 +60,7 @@ def _established(files: Image) -> Iterator[Half]:
             yield Half(file.number(f.ID), inet.number(f.INET_INODE), ours, theirs)
 
 
-def inside(files: Image) -> list[tuple[Half, Half]]:
+def inside(files: CriuImage) -> list[tuple[Half, Half]]:
     """Return the connections of which the tree has both sockets, each once."""
     halves = {(half.ours, half.theirs): half for half in _established(files)}
     return [
@@ -110,7 +110,7 @@ def settle(folder: Path, keep: bool) -> None:
     Those that are kept get nothing left to send. We do not touch the firewall, so a packet that
     reached the other socket's port before that was restored would reset the connection.
     """
-    files = Image(folder / f.FILES)
+    files = CriuImage(folder / f.FILES)
     kept: dict[int, Path] = {}
     for halves in inside(files) if keep else ():
         one, other = streams = [_Stream(folder, half) for half in halves]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ckptscope.snapshots.criu import connections
 from ckptscope.snapshots.criu import fields as f
-from ckptscope.snapshots.criu.wire import Image, Message
+from ckptscope.snapshots.criu.wire import CriuImage, Message
 
 # The paths that the streams have in a snapshot. Each replica is given descriptors for them.
 LOG, INPUT = "/ckptscope-log", "/ckptscope-input"
@@ -27,7 +27,7 @@ class Listener(NamedTuple):
     reuses_port: bool
 
 
-def _of_type(files: Image, kind: int, field: int) -> Iterator[Message]:
+def _of_type(files: CriuImage, kind: int, field: int) -> Iterator[Message]:
     return (file.inner(field) for file in files.messages if file.number(f.TYPE) == kind)
 
 
@@ -55,7 +55,7 @@ def _stream(file_id: int, path: str) -> Message:
 
 def lead_own_session(folder: Path) -> None:
     """Make the root of the tree the leader of its session and of its group."""
-    tree = Image(folder / "pstree.img")
+    tree = CriuImage(folder / "pstree.img")
     root = tree.messages[0]
     outside = {root.number(f.GROUP), root.number(f.SESSION)}
 
@@ -68,7 +68,7 @@ def lead_own_session(folder: Path) -> None:
 
 def replace_streams(folder: Path, outside_sockets: Collection[int], has_own_tty: bool) -> None:
     """Lead the standard streams that came from outside the tree to `LOG` and `INPUT`."""
-    files = Image(folder / f.FILES)
+    files = CriuImage(folder / f.FILES)
     by_id = {file.number(f.ID): file for file in files.messages}
     pipe_ends = {
         (pipe.number(f.PIPE_ID), pipe.number(f.PIPE_FLAGS) & os.O_ACCMODE)
@@ -85,7 +85,7 @@ def replace_streams(folder: Path, outside_sockets: Collection[int], has_own_tty:
             return fd > 0 and _path(file.inner(f.AS_REGULAR)) != os.devnull
         return kind == f.TTY and not has_own_tty
 
-    tables = [Image(path) for path in folder.glob("fdinfo-*.img")]
+    tables = [CriuImage(path) for path in folder.glob("fdinfo-*.img")]
     outside = {
         fd.number(f.FD_FILE): fd.number(f.FD_NUMBER)
         for table in tables
@@ -111,20 +111,20 @@ def replace_streams(folder: Path, outside_sockets: Collection[int], has_own_tty:
 def _drop_remaps(folder: Path, file_ids: Collection[int]) -> None:
     """A remap has CRIU look for a deleted file under another name."""
     if (path := folder / "remap-fpath.img").exists():
-        remaps = Image(path)
+        remaps = CriuImage(path)
         remaps.write(each for each in remaps.messages if each.number(f.REMAP_FROM) not in file_ids)
 
 
 def provide_files(folder: Path, paths: Collection[str]) -> None:
     """Prepare for each replica to be given a descriptor in place of each of these files."""
-    regulars = _of_type(Image(folder / f.FILES), f.REGULAR, f.AS_REGULAR)
+    regulars = _of_type(CriuImage(folder / f.FILES), f.REGULAR, f.AS_REGULAR)
     _drop_remaps(folder, {each.number(f.REG_ID) for each in regulars if _path(each) in paths})
 
 
 def rename_files(folder: Path, names: Mapping[str, str]) -> None:
     """Have CRIU open files that have lost their first name by the one that they have now."""
     provide_files(folder, names)
-    files = Image(folder / f.FILES)
+    files = CriuImage(folder / f.FILES)
 
     def renamed(file: Message) -> Message:
         regular = file.inner(f.AS_REGULAR)
@@ -137,7 +137,7 @@ def rename_files(folder: Path, names: Mapping[str, str]) -> None:
 
 def loosen_logs(folder: Path) -> list[str]:
     """Let the files that are only appended to have any size. Return their paths."""
-    files, logs = Image(folder / f.FILES), set()
+    files, logs = CriuImage(folder / f.FILES), set()
 
     def loosened(file: Message) -> Message:
         regular = file.inner(f.AS_REGULAR)
@@ -154,14 +154,16 @@ def loosen_logs(folder: Path) -> list[str]:
 def needed_files(folder: Path) -> set[str]:
     """Return the paths of all that CRIU will open, other than to append to it."""
     remaps = folder / "remap-fpath.img"
-    deleted = {m.number(f.REMAP_FROM) for m in Image(remaps).messages} if remaps.exists() else set()
-    regulars = _of_type(Image(folder / f.FILES), f.REGULAR, f.AS_REGULAR)
+    deleted = (
+        {m.number(f.REMAP_FROM) for m in CriuImage(remaps).messages} if remaps.exists() else set()
+    )
+    regulars = _of_type(CriuImage(folder / f.FILES), f.REGULAR, f.AS_REGULAR)
     return {_path(r) for r in regulars if not _appends(r) and r.number(f.REG_ID) not in deleted}
 
 
 def thread_ids(folder: Path) -> list[int]:
     return [
-        tid for each in Image(folder / "pstree.img").messages for tid in each.numbers(f.THREADS)
+        tid for each in CriuImage(folder / "pstree.img").messages for tid in each.numbers(f.THREADS)
     ]
 
 
@@ -172,7 +174,7 @@ def _is_bound(inet: Message) -> bool:
     return has_ports and inet.number(f.INET_PORT) > 0 and not is_connection
 
 
-def listeners(files: Image) -> Iterator[Listener]:
+def listeners(files: CriuImage) -> Iterator[Listener]:
     for inet in filter(_is_bound, _of_type(files, f.INET, f.AS_INET)):
         yield Listener(
             family=inet.number(f.INET_FAMILY),
@@ -195,7 +197,7 @@ class NamedSocket(NamedTuple):
     path: str  # absolute, or empty if its name is abstract
 
 
-def socket_names(files: Image) -> dict[bytes, NamedSocket]:
+def socket_names(files: CriuImage) -> dict[bytes, NamedSocket]:
     """Return its Unix sockets, but for libcuda's, by the names that they were bound to."""
     found = {}
     for unix in _of_type(files, f.UNIX, f.AS_UNIX):
@@ -215,7 +217,7 @@ class Changes(NamedTuple):
     paths: Mapping[str, str]
 
 
-def for_replica(files: Image, changes: Changes, pid_namespace: int) -> Iterator[Message]:
+def for_replica(files: CriuImage, changes: Changes, pid_namespace: int) -> Iterator[Message]:
     """Yield the files with those changes, and libcuda's socket with its new name."""
     for file in files.messages:
         if file.number(f.TYPE) == f.REGULAR and not changes.paths:  # as most are

@@ -95,7 +95,7 @@ class Message:
         return copy
 
 
-class Image:
+class CriuImage:
     """The messages of one file."""
 
     def __init__(self, path: Path) -> None:

@@ -13,7 +13,7 @@ import ckptscope
 from ckptscope import Store, UsageError
 from ckptscope.checkpoint.shim import store
 from ckptscope.snapshots.criu import images
-from ckptscope.snapshots.criu.wire import Image, Message
+from ckptscope.snapshots.criu.wire import CriuImage, Message
 from ckptscope.store import formats, record
 from support.direct import Program
 from support.snapshots import HARMS, chunk_names, files_in, harmed, reseal
@@ -48,7 +48,7 @@ def test_version_1_is_read_as_it_was_written(frozen):
     assert snapshot.chunk_bytes == sum(path.stat().st_size for path in files_in(frozen / "chunks"))
     assert (pin.state, pin.host, pin.pid) == ("elsewhere", "node-1", 4121)
     assert Store(frozen).verify() == [] and Store(frozen).remove(exited=True) == 0
-    found = [*images.listeners(Image(frozen / "snapshots/tiny/files.img"))]
+    found = [*images.listeners(CriuImage(frozen / "snapshots/tiny/files.img"))]
     assert found == [(socket.AF_INET, socket.SOCK_STREAM, "127.0.0.1", 8001, False, False)]
 
 
@@ -160,14 +160,14 @@ def test_fuzzed_files_with_right_checksums_give_errors_and_nothing_worse(frozen)
 def test_fuzzed_images_of_criu_are_read_and_written_back_alike_or_refused(frozen):
     rng, path = random.Random(2), frozen / "snapshots/tiny/files.img"
     original, read = path.read_bytes(), 0
-    Image(path).write(Image(path).messages)
+    CriuImage(path).write(CriuImage(path).messages)
     assert path.read_bytes() == original
     for _ in range(500):
         path.write_bytes(mutated_bytes(rng, original))
         try:
-            for message in Image(path).messages:
+            for message in CriuImage(path).messages:
                 assert bytes(Message(bytes(message))) == bytes(message)
-            read += 1 + len([*images.listeners(Image(path))])
+            read += 1 + len([*images.listeners(CriuImage(path))])
         except ckptscope.Refused as error:
             assert error.code == "damaged"
     assert read > 100

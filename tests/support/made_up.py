@@ -34,8 +34,8 @@ def snapshot(path, name, seeds, pages_bytes=17 << 20):
         for part, content in parts.items():
             (draft / part).write_bytes(content)
         files = checksums.describe(draft, [*parts], "", ignore)
-        machine, members = record.Machine("", [], "", []), [record.Member(7, "manifest-7")]
-        found = record.Record(1, [name], 7, members, machine, [], files, [], [], {})
+        machine, members = record.Machine("", [], "", []), [record.SavedProcess(7, "manifest-7")]
+        found = record.SnapshotRecord(1, [name], 7, members, machine, [], files, [], [], {})
         (draft / record.FILE_NAME).write_bytes(record.encode(found))
         folder.publish(draft, name, replace=True)
     return path

@@ -5,14 +5,14 @@ import socket
 from contextlib import ExitStack
 
 
-def claim(stack: ExitStack, thing: object) -> bool:
+def reserve(stack: ExitStack, thing: object) -> bool:
     """Return whether the thing is ours until `stack` closes, or we die.
 
-    A claim is an abstract socket's name, so it reaches just as far as a port does.
+    A reservation is an abstract socket's name, so it reaches just as far as a port does.
     """
     holder = stack.enter_context(socket.socket(socket.AF_UNIX))
     try:
-        holder.bind(f"\0ckptscope-claim-{hashlib.sha256(ascii(thing).encode()).hexdigest()}")
+        holder.bind(f"\0ckptscope-reserved-{hashlib.sha256(ascii(thing).encode()).hexdigest()}")
     except OSError:
         return False
     return True
