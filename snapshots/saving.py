@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ckptscope.checkpoint.admission import hostroom, needs
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.errors import NoRoom, Refused
+from ckptscope.checkpoint.errors import NoRoom, NotAllowed, Refused
 from ckptscope.checkpoint.host import killing, nvml, procfs
 from ckptscope.checkpoint.shim import channel, store
 from ckptscope.checkpoint.shim.status import DISK_FULL
@@ -132,6 +132,11 @@ def _prove(
         with watching("Trying the snapshot", lambda: 0, progress):
             restoring.try_out(criu, draft, found)
     except NoNamespace:
+        if stop:
+            raise NotAllowed(
+                "Cannot try the snapshot before the program is stopped: this machine lets us make "
+                "no namespace for that. Nothing was changed. Save it without stopping it."
+            ) from None
         return ["It was not tried out, since this machine lets us make no namespace for that."]
     except CriuFailed as error:
         error.args = (

@@ -128,7 +128,8 @@ def _restore(
 ) -> bool:
     server.allow(max(server.model.start_timeout, swapping.DISK_S))
     try:
-        pid = saved.start(port, uuids, env)
+        with nvml.kept_open():
+            pid = saved.start(port, uuids, env)
     except (Error, OSError) as error:
         if _is_final(server, error):
             raise

@@ -170,7 +170,10 @@ def test_without_mount_namespaces_one_replica_still_starts(world, snapshot, shm_
     for name in ("LD_LIBRARY_PATH", "STANDIN_DIR"):
         monkeypatch.setenv(name, world.env[name])
     store = Store(snapshot.path)
-    assert "not tried out" in store.save("a", server.pid, stop=True).notes[0]
+    with pytest.raises(Refused, match="without stopping it"):
+        store.save("a", server.pid, stop=True)
+    assert "not tried out" in store.save("a", server.pid).notes[0]
+    server.popen.kill()
     server.popen.wait(30)
     replica = store.start("a", log=snapshot.log)
     try:

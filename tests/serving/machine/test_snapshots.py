@@ -108,6 +108,15 @@ def test_a_snapshot_whose_server_does_not_work_is_given_up(serve, disk, tmp_path
     assert "snapshot" not in gateway.events("swap", **{"from": "stopped"})[-1]["steps"]
 
 
+def test_a_known_engine_is_checked_and_its_random_key_makes_nothing_stale(serve, disk, tmp_path):
+    script = shutil.copy(TIED[1], tmp_path / "vllm")
+    settings = tied("", cmd=[sys.executable, str(script), "completing", "${PORT}"])
+    gateway = serve({"a": settings}, store=str(disk))
+    assert ask_and_let_stop(gateway) == ask_and_let_stop(gateway)
+    assert started_from_snapshot(gateway) == [False, True] and not gateway.events("notice")
+    assert "check" in gateway.events("swap", **{"from": "stopped"})[1]["steps"]
+
+
 def test_outdated_snapshots_go_and_those_of_other_drivers_stay(world, serve, disk):
     gateway = serve({"a": tied("telling", "A")}, store=str(disk))
     ask_and_let_stop(gateway)
