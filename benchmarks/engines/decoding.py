@@ -1,8 +1,7 @@
 """Decoding on the direct path beside a plain run, with and without CUDA graphs.
 
-All four engines of a kind are on the GPU at once, and take turns. Ours are measured fresh, and
-again after a park in part, a whole cycle and a whole park.
-real_engines.py says how to name the engines.
+Both engines are on the GPU at once, and take turns. Ours has been through a park in part, a whole
+cycle and a whole park. real_engines.py says how to name the engines.
 
 Usage: python benchmarks/engines/decoding.py KIND...
 """
@@ -34,27 +33,25 @@ def compare(label: str, plain: Engine, ours: Engine) -> None:
     print(f"{label}: {mine:.1f} tokens a second against {theirs:.1f}, {mine / theirs - 1:+.1%}")
 
 
+def move(engine: Engine) -> None:
+    job = Job([engine.pid], tree=True)
+    for how in MOVES:
+        job.suspend(**how)
+        job.resume()
+
+
 def main(kind: str) -> None:
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        pairs = {
-            graphs: [
-                stack.enter_context(closing(Engine(kind, folder / "log", 1.1, under, graphs)))
+    for graphs in (True, False):
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            plain, ours = (
+                stack.enter_context(closing(Engine(kind, Path(folder, "log"), 2, under, graphs)))
                 for under in ((), RUN_DIRECT)
-            ]
-            for graphs in (True, False)
-        }
-        for engine in (engine for pair in pairs.values() for engine in pair):
-            engine.await_first_token()
-            rate(engine)
-        for graphs, (plain, ours) in pairs.items():
-            label = f"{kind} with{'' if graphs else 'out'} graphs"
-            compare(label, plain, ours)
-            job = Job([ours.pid], tree=True)
-            for move in MOVES:
-                job.suspend(**move)
-                job.resume()
-            compare(f"{label}, after the moves", plain, ours)
+            )
+            for engine in (plain, ours):
+                engine.await_first_token()
+                rate(engine)
+            move(ours)
+            compare(f"{kind} with{'' if graphs else 'out'} graphs", plain, ours)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ from real_engines import OFFLINE, Client, Engine, command, prompt
 from ckptscope import Job
 from ckptscope.serving.machine import gpus
 
-SWAPS = 6
+SWAPS = 5  # to each engine
 CHANGED_GIB = 2
 BESIDE_CACHE_GIB = 15.5  # the weights, the context and the graphs
 LOAD_S, LOAD_PER_S = 60, 4
@@ -62,14 +62,14 @@ def sleep_mode(folder: Path) -> None:
             engines.append(stack.enter_context(closing(engine)))
             engine.await_first_token()
         seconds = []
-        for number in range(SWAPS + 1):
+        for number in range(SWAPS + 2):
             coming, leaving = engines[number % 2], engines[1 - number % 2]
             leaving.use_cache(CHANGED_GIB, seed=number + 1)
             began = time.perf_counter()
             leaving.post("/sleep?level=1").close()
             coming.post("/wake_up").close()
             seconds.append(time.perf_counter() - began + first_token(coming, number))
-    show("vLLM's sleep mode, at 55%", seconds[1:])  # a server's first sleep takes seconds
+    show("vLLM's sleep mode, at 55%", seconds[2:])  # a server's first sleep takes seconds
 
 
 class Gateway:
@@ -110,7 +110,7 @@ class Gateway:
 
 
 class Pair:
-    """Two models that take turns."""
+    """Two models that take turns. A cache that is `filled` beyond what changes must be kept."""
 
     def __init__(self, gateway: Gateway, names: Sequence[str], filled_gib: float) -> None:
         self.gateway, self.number, self.keeps = gateway, 0, filled_gib > CHANGED_GIB
@@ -136,8 +136,10 @@ class Pair:
         return seconds
 
     def measure(self, label: str, before: Callable[[str], None] = lambda name: None) -> None:
-        seconds = [self.swap(before) for _ in range(SWAPS + 2)]
-        show(f"{label}; the first took {seconds[0]:.3f} s, and later ones", seconds[2:])
+        seconds = [self.swap(before) for _ in range(2 + 2 * SWAPS)]
+        print(f"{label}: the first two took {seconds[0]:.3f} and {seconds[1]:.3f} s")
+        for side, client in enumerate(self.clients):
+            show(f"    later, to {client.name}", seconds[2 + side :: 2])
         for event in self.gateway.events("swap")[-4:]:
             print("   ", *(event[key] for key in ("model", "to", "seconds", "steps", "bytes")))
         hosts = (self.gateway.row(client.name)["host_bytes"] / 2**30 for client in self.clients)
@@ -170,11 +172,9 @@ def under_load(gateway: Gateway, names: Sequence[str]) -> None:
     print(f"{sum(swap['to'] == 'running' for swap in swaps)} swaps; failed moves: {failures}")
 
 
-def served(folder: Path, part: str) -> None:
-    kinds, share, cache = part.split(":")
-    gib = cache_gib(int(share) / 100)
+def models_of(kinds: str, gib: float, cache: str) -> dict[str, Any]:
     size = int((gib + BESIDE_CACHE_GIB) * 2**30)
-    models = {
+    return {
         f"{kind}{number}": {
             "cmd": command(kind, "${PORT}", gib, f"{kind}{number}", graphs=True),
             "memory": str(size),
@@ -182,7 +182,12 @@ def served(folder: Path, part: str) -> None:
         }
         for number, kind in enumerate(kinds.split("+"))
     }
-    names = list(models)
+
+
+def served(folder: Path, part: str) -> None:
+    kinds, share, cache = part.split(":")
+    gib = cache_gib(int(share) / 100)
+    names = list(models := models_of(kinds, gib, cache))
     with closing(Gateway(folder, models)) as gateway:
         for first in range(0, len(names), 2):
             for name in names[:first]:

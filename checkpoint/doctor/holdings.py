@@ -28,6 +28,17 @@ def _managed(maps: list[procfs.Mapping], gpus: int) -> Iterator[Finding]:
         )
 
 
+def _profiler(maps: list[procfs.Mapping]) -> Iterator[Finding]:
+    """PyTorch loads CUPTI at import, and using it leaves no mark that can be seen from outside."""
+    if any("/libcupti.so" in mapping.path for mapping in maps):
+        yield unknown(
+            "profiler",
+            "It has loaded CUPTI, which profilers use. Once one has run in it, as torch.profiler "
+            "does, the driver refuses to lock it (801), even after the profile has ended.",
+            "If it has been profiled, restart it. `ckptscope lock` tells, and harms nothing.",
+        )
+
+
 def _kept(sharing: SharingStatus) -> Iterator[Finding]:
     if peers := sorted({*sharing.owners, *sharing.importers}):
         yield ok(
@@ -110,5 +121,6 @@ def examine(pid: int, state: str, gpus: int, shim: ShimStatus | None = None) -> 
     """`gpus` is how many GPUs the process uses."""
     descriptors, maps = procfs.descriptors(pid), procfs.mappings(pid)
     yield from _managed(maps, gpus)
+    yield from _profiler(maps)
     yield from _shared(pid, shim, {*descriptors.values(), *(m.path for m in maps)})
     yield _left_open(descriptors, maps, state)

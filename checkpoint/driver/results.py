@@ -95,7 +95,8 @@ MEANINGS = {
     801: Meaning(
         "NOT_SUPPORTED",
         "operation not supported",
-        f"it uses something that this driver cannot save, such as {_SHARED}",
+        "a profiler, such as torch.profiler, has run in it, or it uses something that this driver "
+        f"cannot save, such as {_SHARED}",
         _DOCTOR,
     ),
     803: Meaning(

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from ckptscope import Process
 from ckptscope.checkpoint.doctor import drivers, holdings, machine, room
+from ckptscope.checkpoint.driver.results import MEANINGS
 from ckptscope.checkpoint.host import cgroups, procfs
 from ckptscope.checkpoint.shim import orders
 from support.guard import guard_of, toggle
@@ -71,12 +72,14 @@ def test_what_a_process_holds(monkeypatch):
     maps = [
         procfs.Mapping(0, 64 << 20, "rw-s", "/dev/nvidia-uvm"),
         procfs.Mapping(0, 4096, "rw-s", "/dev/shm/cuda.shm.0.1a.1"),
+        procfs.Mapping(0, 4096, "r-xp", "/usr/lib/libcupti.so.13"),
     ]
     monkeypatch.setattr(procfs, "descriptors", lambda _: descriptors)
     monkeypatch.setattr(procfs, "mappings", lambda _: maps)
     found = {f.check: f.detail for f in holdings.examine(os.getpid(), "checkpointed", 1)}
     assert "holds 3 (/dev/nvidiactl), a mapping of /dev/nvidia-uvm." in found["left-open"]
     assert "64.0 MiB" in found["managed-memory"] and "cuda.shm" in found["shared-memory"]
+    assert "torch.profiler" in found["profiler"] and "torch.profiler" in MEANINGS[801].cause
 
 
 def test_ptrace_rules_and_a_mismatched_driver(monkeypatch):
