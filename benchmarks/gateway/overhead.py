@@ -36,7 +36,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 async def main(requests: int) -> None:
-    model = {"cmd": [sys.executable, __file__, "--serve", "${PORT}"], "gpus": 0}
+    model = {"cmd": [sys.executable, __file__, "--serve", "${PORT}"], "gpus": "none"}
     with serving({"m": model}) as gateway:
         async with session() as client:
             await ask(client, gateway.url, "m")
