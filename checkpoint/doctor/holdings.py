@@ -80,7 +80,7 @@ def preemption(members: Sequence[Examined], gpus: Sequence[nvml.Gpu]) -> Iterato
 
 
 def _shared(pid: int, shim: ShimStatus | None, names: set[str]) -> Iterator[Finding]:
-    if why := imports.obstacle(pid, shim):
+    if why := imports.obstacle(pid, shim, {pid, *procfs.descendants(pid)}):
         yield blocker("shared-memory", f"{why} A checkpoint is refused.", f"{imports.REMEDY}.")
     elif shim and shim.sharing.pid:
         yield from _kept(shim.sharing)

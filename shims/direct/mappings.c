@@ -62,7 +62,18 @@ void mapping_grant(struct mapping *mapping, const struct access_right *rights, s
     }
 }
 
-int mapping_renew(struct mapping *mapping) {
+int mappings_give_up(struct region *region) {
+    int result = 0;
+    EACH_MAPPING(mapping) {
+        if (mapping->region != region || mapping->is_absent) continue;
+        if ((result = cuda.cuMemUnmap(mapping->address, mapping->length))) return result;
+        mapping->is_absent = true;
+    }
+    if (region->handle && !(result = cuda.cuMemRelease(region->handle))) region->handle = 0;
+    return result;
+}
+
+static int renew(struct mapping *mapping) {
     struct access_right rights[MAX_DEVICES + 1] = {mapping->of_host};
     size_t count = mapping->of_host.flags ? 1 : 0;
     for (int device = 0; device < MAX_DEVICES; device++)
@@ -74,6 +85,12 @@ int mapping_renew(struct mapping *mapping) {
     if (result) return result;
     mapping->is_absent = false;
     return count ? cuda.cuMemSetAccess(mapping->address, mapping->length, rights, count) : 0;
+}
+
+int mappings_renew(const struct region *region) {
+    int result = 0;
+    EACH_MAPPING(mapping) if (!result && mapping->region == region) result = renew(mapping);
+    return result;
 }
 
 void mappings_forget(void) {

@@ -9,7 +9,7 @@ struct mapping {
     uint64_t offset;
     uint8_t access[MAX_DEVICES];
     struct access_right of_host; /* its flags are 0 if the CPU has none */
-    bool is_absent;              /* an import's, while the driver has nothing there */
+    bool is_absent;              /* while the driver has nothing there */
 };
 
 struct mapping *mappings_begin(void);
@@ -26,7 +26,11 @@ struct region *mapping_claim(struct mapping *mapping, uint64_t address, size_t l
 /* Grants add up, as the driver's do. */
 void mapping_grant(struct mapping *mapping, const struct access_right *rights, size_t count);
 
-/* Maps the region's handle there again, with the same access. */
-int mapping_renew(struct mapping *mapping);
+/* Unmaps the region everywhere and releases its handle, but keeps the mappings in our books. After a
+ * failure it can be called again. */
+int mappings_give_up(struct region *region);
+
+/* Maps its new handle at the same addresses, with the same access. */
+int mappings_renew(const struct region *region);
 
 void mappings_forget(void); /* in a forked child */

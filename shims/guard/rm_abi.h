@@ -1,5 +1,5 @@
-/* The few calls to the resource manager (RM) that the guard makes. Their layouts are the same in
- * every driver that has a table in nvheaders/data, which tests/shims/guard/ checks. */
+/* The few calls to the resource manager (RM) that the guard makes, or that sharing/ watches. Their
+ * layouts are the same in every driver that has a table in nvheaders/data, as a test checks. */
 #pragma once
 #include <stdint.h>
 
@@ -10,15 +10,20 @@ enum {
     NV_ESC_RM_FREE = 0x29,
     NV_ESC_RM_CONTROL = 0x2a,
     NV_ESC_RM_ALLOC = 0x2b,
+    NV_ESC_RM_DUP_OBJECT = 0x34,
+    NV_ESC_RM_SHARE = 0x35,
     NV_ESC_CARD_INFO = 200,
     NV_ESC_REGISTER_FD = 201,
 };
 
 enum { NV01_ROOT_CLIENT = 0x41, NV01_DEVICE_0 = 0x80, NV20_SUBDEVICE_0 = 0x2080 };
+enum { NV_MEMORY_FABRIC_IMPORT_V2 = 0xf9, NV_MEMORY_MULTICAST_FABRIC = 0xfd };
 
 enum {
     NV0000_CTRL_CMD_GPU_GET_ATTACHED_IDS = 0x201,
     NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2 = 0x205,
+    NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECTS_TO_FD = 0x3d0b,
+    NV0000_CTRL_CMD_OS_UNIX_IMPORT_OBJECTS_FROM_FD = 0x3d0c,
     NV2080_CTRL_CMD_GPU_GET_GID_INFO = 0x2080014a,
     NV2080_CTRL_CMD_GPU_GET_PIDS = 0x2080018d,
     NV2080_CTRL_CMD_GPU_GET_PID_INFO = 0x2080018e,
@@ -40,6 +45,16 @@ struct rm_alloc {
     uint32_t root, parent, object, class;
     void *params, *rights;
     uint32_t size, flags, status;
+};
+
+struct rm_dup {
+    uint32_t client, parent, object, from_client, from_object, flags, status;
+};
+
+struct rm_import {
+    uint32_t fd, parent, objects[128];
+    uint8_t types[128];
+    uint16_t count, first;
 };
 
 struct rm_card {

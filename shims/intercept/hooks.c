@@ -20,6 +20,7 @@
 #include "intercept/service.h"
 #include "record/recorder.h"
 #include "record/stacks.h"
+#include "sharing/watch.h"
 #include "staging/buffer.h"
 #include "staging/path.h"
 
@@ -40,7 +41,9 @@ static _Atomic long watched_pid;
 enum moment { AT_FIRST_THREAD, AT_FIRST_IOCTL, LATE };
 
 static int hook_ioctl(int fd, unsigned long request, void *arg) {
-    return record_ioctl(libcudas_ioctl, fd, request, arg, &CALLER);
+    int result = record_ioctl(libcudas_ioctl, fd, request, arg, &CALLER);
+    if (!result) watch_ioctl(request, arg);
+    return result;
 }
 
 static void *hook_mmap(void *addr, size_t length, int prot, int flags, int fd, off_t offset) {

@@ -23,6 +23,7 @@ struct share {
 static struct {
     _Atomic(struct share *) shares;
     atomic_bool withdrawn;
+    atomic_bool has_unlisted; /* descriptors of memory that is no share, ever */
     claim offering;
 } self;
 
@@ -63,10 +64,13 @@ int export_descriptor(void *shareable, uint64_t handle, int type, uint64_t flags
     if (!region && is_token(handle)) return RESULT_INVALID_VALUE;
     int result =
         cuda.cuMemExportToShareableHandle(shareable, region ? region->handle : handle, type, flags);
-    if (result || !region || region->kind != REGION_MAPPED)
-        return region_leave_shared(region, result);
-    uint64_t id = region->shared ? share_of(region)->name.id : new_share_id();
-    if (!id || !have_table()) return region_leave_shared(region, 0);
+    if (result) return region_leave_shared(region, result);
+    bool is_ours = region && region->kind == REGION_MAPPED && have_table();
+    uint64_t id = !is_ours ? 0 : region->shared ? share_of(region)->name.id : new_share_id();
+    if (!id) {
+        self.has_unlisted = true;
+        return region_leave_shared(region, 0);
+    }
     if (!region->shared) begin_share(region, (struct share_name){id, 0});
     share_of(region)->as_fabric |= type == HANDLE_AS_FABRIC;
     share_of(region)->given++;
@@ -187,13 +191,12 @@ void exports_collect(void) {
 }
 
 struct export_facts exports_describe(bool with_unclaimed) {
-    struct export_facts facts = {0};
+    struct export_facts facts = {.by_descriptor = self.has_unlisted};
     EACH_EXPORT(region) {
         const struct share *share = share_of(region);
         facts.bytes += region->length;
         facts.count++;
         facts.as_fabric |= share->as_fabric;
-        facts.on_host |= region->properties.location.type != LOCATION_DEVICE;
         facts.by_descriptor |= share->given > 0;
         if (!with_unclaimed || share->given <= share->claimed || self.withdrawn ||
             descriptor_exists(share->name.id))
@@ -244,7 +247,6 @@ int exports_offer(void) {
 void exports_end_offer(void) { EACH_EXPORT(region) set_ready(share_of(region), -1); }
 
 void exports_forget(void) {
-    if (!self.shares) return;
     EACH_EXPORT(region) if (share_of(region)->ready >= 0) sys(SYS_close, share_of(region)->ready);
     unmap(self.shares, MAX_REGIONS * sizeof(struct share));
     memset(&self, 0, sizeof self);

@@ -34,7 +34,7 @@ void exports_collect(void);
 struct export_facts {
     uint64_t bytes;
     size_t count;
-    bool as_fabric, on_host;
+    bool as_fabric;
     bool by_descriptor; /* the program was given one, which any process could have imported */
     /* It was given one that no peer has imported and that is closed now, so that an outsider may
      * have: of any memory, and of memory on the host. */

@@ -269,15 +269,8 @@ static bool is_among(const struct region *region, const struct link *link, unsig
 }
 
 static int give_up(struct region *region) {
-    int result = 0;
     import_of(region)->is_due = true;
-    EACH_MAPPING(mapping) {
-        if (mapping->region != region || mapping->is_absent) continue;
-        if ((result = cuda.cuMemUnmap(mapping->address, mapping->length))) return result;
-        mapping->is_absent = true;
-    }
-    if (region->handle && !(result = cuda.cuMemRelease(region->handle))) region->handle = 0;
-    return result;
+    return mappings_give_up(region);
 }
 
 int imports_give_up(const struct link *link, unsigned kinds) {
@@ -321,9 +314,7 @@ static int renew(struct region *region) {
     } else {
         if ((result = import_and_close(&handle, descriptor))) return result;
         region->handle = handle;
-        EACH_MAPPING(mapping) {
-            if (mapping->region == region && (result = mapping_renew(mapping))) return result;
-        }
+        if ((result = mappings_renew(region))) return result;
     }
     import->is_due = false;
     return 0;

@@ -1,13 +1,10 @@
 #include "sharing/obstacles.h"
 
 #include "guard/survey.h"
+#include "sharing/answering.h"
 #include "sharing/exports.h"
 #include "sharing/imports.h"
-
-static atomic_bool has_exported;
-
-void obstacles_note_export(void) { has_exported = true; }
-void obstacles_forget(void) { has_exported = false; }
+#include "sharing/watch.h"
 
 static bool say(struct text *why, const char *clause) { return put(why, clause), true; }
 
@@ -16,8 +13,12 @@ bool holds_what_cannot_return(struct text *why) {
     if (imported.multicast) return say(why, "it holds a multicast object, which cannot be rebuilt");
     if (imported.fabric || exports_describe(false).as_fabric)
         return say(why, "it shares memory by a fabric handle, which cannot be rebuilt");
-    if (exports_describe(false).on_host)
-        return say(why, "it has exported memory on the host, which the driver cannot restore");
+    struct watched watched = watch_describe();
+    if (watched.multicast_or_fabric)
+        return say(why, "it holds multicast or fabric memory, which cannot be rebuilt");
+    if (watched.imports && !answering_has_started())
+        return say(why, "it has imported GPU memory, and off the direct path the driver could never "
+                        "restore that");
     if (imported.strangers)
         return say(why,
                    "it has imported memory whose owner is not on the direct path, or a cuMemAlloc "
@@ -43,7 +44,11 @@ static uint32_t find_importer(struct survey *survey) {
 bool may_have_outsider(struct text *why) {
     struct export_facts exported = exports_describe(true);
     struct survey survey;
-    if (!exported.by_descriptor && !has_exported) return false;
+    struct watched watched = watch_describe();
+    /* On the direct path, our own exports for legacy handles are descriptors too. */
+    bool by_descriptor =
+        answering_has_started() ? exported.by_descriptor : watched.has_exported_descriptor;
+    if (!by_descriptor && !watched.has_exported_legacy) return false;
     /* A peer gives its imports up and then stops answering, perhaps just after we have looked. So
      * only one that is found twice in a row counts. */
     uint32_t pid = find_importer(&survey);

@@ -10,8 +10,3 @@ bool holds_what_cannot_return(struct text *why);
 /* A process that may have imported our memory without telling us. It would be left with the old
  * memory, and neither side would notice. */
 bool may_have_outsider(struct text *why);
-
-/* On any thread: the driver has exported something that no region accounts for. */
-void obstacles_note_export(void);
-
-void obstacles_forget(void); /* in a forked child */

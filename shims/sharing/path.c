@@ -10,6 +10,8 @@
 #include "sharing/exports.h"
 #include "sharing/imports.h"
 #include "sharing/obstacles.h"
+#include "sharing/on_host.h"
+#include "sharing/watch.h"
 
 #define LAST_CHANCE_NS (50 * MILLISECOND)
 enum { SPARE_DESCRIPTORS = 32, REASON_ROOM = 256 };
@@ -122,6 +124,7 @@ static void leave_for_checkpoint(bool traced, struct text *why) {
             put(why, "the driver did not let it give up an import");
     }
     if (why->length) return;
+    if (on_host_put_aside()) return put(why, "its exported host memory could not be copied");
     EACH_IMPORTER(link) if (!link->absent && !exports_are_held_by(link)) link_hang_up(link);
     links_stop_listening();
 }
@@ -146,15 +149,15 @@ void peers_before_park(void) {
 
 bool peers_allow_moves(void) { return self.recalled; }
 
-/* A failure here only makes importers wait: the next step tries again, and once the process runs it
- * exports on request. */
+/* After a failure the next step tries again. Only host memory must be back before the unlock: once
+ * the process runs, it exports on request. */
 void peers_may_return(void) {
     uint64_t began = now_ns();
     if (!self.has_left) return;
     self.recalled = false;
     links_listen();
     if (!self.withdrawn) return;
-    self.withdrawn = exports_offer();
+    self.withdrawn = on_host_bring_back() || exports_offer();
     self.return_ns += now_ns() - began;
     record(STEP_EXPORT, began, exports_describe(false).bytes, self.withdrawn);
 }
@@ -244,6 +247,12 @@ static void before_driver(struct step *step) {
         answer(step, RESULT_NOT_READY);
     if (step->action != ACTION_UNLOCK || step->state != STATE_LOCKED) return;
     peers_may_return();
+    if (self.withdrawn && (result = (uint32_t)on_host_bring_back())) {
+        struct text why = TEXT(self.why_not);
+        put(&why, "the driver failed to make its exported host memory again");
+        return answer(step, result);
+    }
+    if (self.withdrawn) exports_offer();
     if ((result = import_again())) answer(step, result);
 }
 
@@ -294,7 +303,8 @@ static void forget(void) {
     links_forget();
     exports_forget();
     imports_forget();
-    obstacles_forget();
+    on_host_forget();
+    watch_forget();
 }
 
 const struct participant sharing_outer = {

@@ -3,7 +3,7 @@
  * the key for its position.
  *
  * As with the real driver, a checkpoint of the owner silently ends the sharing, and a process that
- * holds an import can be checkpointed and then never restored. */
+ * holds an import, or host memory that it has exported, can be checkpointed and never restored. */
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/random.h>
@@ -11,7 +11,7 @@
 
 #include "gpu.h"
 
-enum { AS_DESCRIPTOR = 1, AS_FABRIC = 8, INVALID_HANDLE = 400 };
+enum { AS_DESCRIPTOR = 1, AS_FABRIC = 8, INVALID_HANDLE = 400, MULTICAST_OBJECT = 0x5c000fd0 };
 #define FIRST_KEY (1ull << 36)
 
 struct legacy_handle {
@@ -24,6 +24,11 @@ static struct shared {
     uint64_t key;
     bool is_legacy, on_host;
 } exports[MAX_ALLOCATIONS], imports[MAX_ALLOCATIONS];
+
+static char *multicast; /* the latest such object */
+static bool has_lost_host_memory;
+
+static uint32_t object_of(const struct shared *import) { return 0x5c001000 + (import - imports); }
 
 static char *path_of(uint64_t key, char path[static 1024]) {
     snprintf(path, 1024, "%s/memory.%lu", getenv("STANDIN_DIR"), key);
@@ -56,7 +61,8 @@ static uint64_t export(char *base, size_t length, const struct properties *prope
     if (pwrite(file, properties, sizeof *properties, length) < 0) abort();
     rehome(base, length, file);
     close(file);
-    EACH(e, exports) if (!e->base) return *e = (struct shared){.base = base, length, key}, key;
+    struct shared made = {base, length, key, false, properties->location_type != ON_DEVICE};
+    EACH(e, exports) if (!e->base) return *e = made, key;
     abort();
 }
 
@@ -71,11 +77,15 @@ static void end_export(struct shared *export) {
     export->base = NULL;
 }
 
-void note_free(char *base) { EACH(e, exports) if (e->base == base) end_export(e); }
+void note_free(char *base) {
+    EACH(e, exports) if (e->base == base) end_export(e);
+    if (base == multicast) rm_share(FREE_SHARED, MULTICAST_OBJECT), multicast = NULL;
+}
 
 void end_exports(void) {
     EACH(e, exports) {
         if (!e->base) continue;
+        has_lost_host_memory |= e->on_host;
         rehome(e->base, e->length, -1);
         end_export(e);
     }
@@ -93,6 +103,7 @@ static struct shared *import(uint64_t key, bool is_legacy, struct properties *pr
     EACH(i, imports) {
         if (i->base) continue;
         *i = (struct shared){base, length, key, is_legacy, properties->location_type != ON_DEVICE};
+        rm_share(is_legacy ? IMPORT_LEGACY : IMPORT_DESCRIPTOR, object_of(i));
         return publish(), i;
     }
     abort();
@@ -101,6 +112,7 @@ static struct shared *import(uint64_t key, bool is_legacy, struct properties *pr
 bool end_import(char *base) {
     EACH(i, imports) {
         if (!base || i->base != base) continue;
+        rm_share(FREE_SHARED, object_of(i));
         munmap(base, i->length);
         i->base = NULL;
         return publish(), true;
@@ -110,7 +122,7 @@ bool end_import(char *base) {
 
 int result_of_restoring_imports(void) {
     EACH(i, imports) if (i->base) return i->is_legacy ? INVALID : NOT_SUPPORTED_CALL;
-    return OK;
+    return has_lost_host_memory ? UNKNOWN_ERROR : OK;
 }
 
 STUB(cuMemExportToShareableHandle, int *descriptor, uint64_t handle, int type) {
@@ -121,6 +133,7 @@ STUB(cuMemExportToShareableHandle, int *descriptor, uint64_t handle, int type) {
     uint64_t key = export(physical->base, physical->length, &physical->properties);
     if (type == AS_FABRIC) return memcpy(descriptor, &key, sizeof key), OK;
     if ((*descriptor = open_in_world("nvidiactl", false, O_RDWR)) < 0) return OS_ERROR;
+    rm_share(EXPORT_DESCRIPTOR, 0);
     lseek(*descriptor, key, SEEK_SET);
     fcntl(*descriptor, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = key, .l_len = 1});
     return OK;
@@ -143,6 +156,7 @@ STUB(cuIpcGetMemHandle, struct legacy_handle *handle, char *address) {
     EACH(a, allocations) {
         if (!a->base || (size_t)(address - a->base) >= a->length) continue;
         uint64_t key = export(a->base, a->length, &(struct properties){.location_type = ON_DEVICE});
+        rm_share(EXPORT_LEGACY, 0);
         return *handle = (struct legacy_handle){.key = key, getpid()}, OK;
     }
     return INVALID;
@@ -166,7 +180,9 @@ STUB(cuIpcCloseMemHandle, char *base) {
 
 STUB(cuMulticastCreate, uint64_t *handle) {
     CALL;
-    return create_physical(handle, 2 * MIB);
+    int result = create_physical(handle, 2 * MIB);
+    if (!result) multicast = physical_at(*handle)->base, rm_share(MAKE_MULTICAST, MULTICAST_OBJECT);
+    return result;
 }
 
 /* Not in the real driver: a kernel that counts itself in, and runs until all the ranks have, as a

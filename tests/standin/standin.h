@@ -113,6 +113,15 @@ void close_devices(void);
 void rm_alloc(uint32_t class);
 void rm_control(void);
 void rm_free(void);
+enum sharing_call {
+    EXPORT_DESCRIPTOR,
+    EXPORT_LEGACY,
+    IMPORT_DESCRIPTOR,
+    IMPORT_LEGACY,
+    MAKE_MULTICAST,
+    FREE_SHARED
+};
+void rm_share(enum sharing_call call, uint32_t object);
 void hold(const char *word);
 
 /* image.c */

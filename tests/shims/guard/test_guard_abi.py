@@ -20,6 +20,11 @@ LAYOUTS = {
         "NVOS64_PARAMETERS",
         "parent=hObjectParent object=hObjectNew class=hClass params=pAllocParms status=status",
     ),
+    "rm_dup": ("NVOS55_PARAMETERS", "parent=hParent object=hObject from_client=hClientSrc"),
+    "rm_import": (
+        "NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS",
+        "parent=hParent objects=objects count=numObjects",
+    ),
     "rm_card": ("nv_ioctl_card_info_t", "valid=valid gpu_id=gpu_id minor=minor_number"),
     "rm_id_info": (
         "NV0000_CTRL_GPU_GET_ID_INFO_V2_PARAMS",

@@ -5,7 +5,7 @@ import pytest
 from ckptscope import Job
 from support.direct import PATTERN
 from support.guard import c_api, toggle
-from support.operating import pids, states
+from support.operating import pids
 from support.sharing import APIS, DIRECT, Ranks, check_shared, close, free
 from support.standin import MIB, wait_for
 
@@ -113,9 +113,13 @@ def test_memory_on_the_host(card):
     ranks = Ranks(card, DIRECT, DIRECT)
     views = ranks.share("descriptor", *ranks, location="ON_HOST")
     expected = check_shared(views)
-    assert "on the host" in card.ckptscope("suspend", *pids(ranks), status=1).stderr
-    cycle(ranks, keep_context=True)
-    check_shared(views, expected)
+    for rank, address, _ in views:
+        rank(f"call('cuMemSetAccess', u64({address}), u64(4 * MIB), struct.pack('3i', 3, 0, 3), 1)")
+    for keep_context in (False, True, False):
+        cycle(ranks, keep_context=keep_context)
+        by_cpu = "zlib.crc32(ctypes.string_at({}, 4 * MIB))"
+        assert {rank(by_cpu.format(address)) for rank, address, _ in views} == {expected}
+        expected = check_shared(views, expected)
 
 
 def test_several_gpus_and_their_access(world, no_real_gpu):
@@ -187,14 +191,14 @@ def test_an_owner_that_dies_while_suspended_strands_nobody(card, api):
 
 def test_a_failed_call_at_any_point_loses_nothing(world, no_real_gpu):
     ranks, shared = mutual_pair(world, "legacy")
+    shared.append(ranks.share("descriptor", *ranks, location="ON_HOST"))
     before, call = [check_shared(views) for views in shared], c_api(world)
-    names = ["cuMemUnmap", "cuMemRelease", "cuMemExportToShareableHandle"]
-    for name in (*names, "cuMemImportFromShareableHandle", "cuMemMap", "cuMemSetAccess"):
+    names = "Unmap Release ExportToShareableHandle ImportFromShareableHandle Map SetAccess Create"
+    for name in (f"cuMem{each}" for each in names.split()):
         for actions in (["Lock"], ["Checkpoint"], ["Restore"], ["Unlock"]):
             world.faults(f"fail-call-{name};", pid=ranks[0].pid)
             for rank in ranks:
                 call(rank, *actions)
-        assert states(ranks[0]) != ["running"] or name in names
         world.faults(pid=ranks[0].pid)
         job_of(ranks).resume()
         before = [*map(check_shared, shared, before)]

@@ -58,7 +58,7 @@ class Model:
     def create(self):
         if len(self.memories) < MOST_SHARED:
             api, owner = self.choose(APIS), self.choose(self.alive)
-            where = "ON_DEVICE"
+            where = self.choose(["ON_DEVICE"] * 3 + ["ON_HOST"])
             view = self.ranks.own(owner, api, self.choose([2, 2, 2, 10]), where)
             self.memories.append(memory := Memory(api, owner, view, [], view.digest()))
             for _ in range(self.rng.randint(1, 4)):

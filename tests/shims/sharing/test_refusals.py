@@ -60,7 +60,7 @@ def test_another_job_on_the_direct_path_is_no_outsider(card):
     assert check_shared(ours) and check_shared(theirs)
 
 
-@pytest.mark.parametrize("blind", ["host-pids"])
+@pytest.mark.parametrize("blind", ["host", "host-pids"])
 def test_an_outsider_that_the_kernel_module_does_not_show(world, blind):
     ranks = Ranks(world, DIRECT, ())
     views = ranks.share("descriptor", *ranks, location="ON_HOST" if blind == "host" else 1)
