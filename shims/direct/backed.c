@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "direct/contexts.h"
 #include "direct/hooks.h"
+#include "direct/mappings.h"
 
 /* For each GPU, a bit for every other one that has been given access to its memory. */
 static _Atomic uint32_t peers[MAX_DEVICES];
@@ -166,6 +167,21 @@ int hook_cuMemFreeAsync_ptsz(uint64_t address, void *stream) {
                          stream ? stream : of_this_thread);
 }
 
+/* What was opened by a legacy handle on that GPU counts as its memory too. */
+static int grant_opened(int device, struct access_right right) {
+    int result = 0;
+    EACH_MAPPING(mapping) {
+        struct region *region = mapping_claim(mapping, mapping->address, 1);
+        if (!region) continue;
+        bool counts = region->whole_address && mapping->access[device] && !mapping->is_absent;
+        if (counts && !result)
+            result = cuda.cuMemSetAccess(mapping->address, mapping->length, &right, 1);
+        if (counts && !result) mapping_grant(mapping, &right, 1);
+        region_leave(region);
+    }
+    return result;
+}
+
 int hook_cuCtxEnablePeerAccess(void *peer, unsigned flags) {
     struct thread_setting before;
     int result = cuda.cuCtxEnablePeerAccess(peer, flags), ours, theirs;
@@ -182,7 +198,7 @@ int hook_cuCtxEnablePeerAccess(void *peer, unsigned flags) {
             result = cuda.cuMemSetAccess(region->address, region->length, &right, 1);
         region_leave(region);
     }
-    return result;
+    return result ? result : grant_opened(theirs, right);
 }
 
 /* The claimed entry for that context, or with NULL for the device's primary one. */

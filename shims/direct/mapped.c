@@ -82,7 +82,8 @@ int hook_cuMemMap(uint64_t address, size_t length, size_t offset, uint64_t handl
 
 /* Whether the driver has nothing there because the memory was lost with its owner. */
 static bool is_lost(uint64_t address) {
-    EACH_MAPPING(mapping) if (mapping->length && mapping->address == address) return mapping->is_absent;
+    EACH_MAPPING(mapping)
+    if (mapping->length && mapping->address == address) return mapping->is_absent;
     return false;
 }
 

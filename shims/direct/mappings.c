@@ -7,12 +7,8 @@ static struct {
     atomic_size_t count;
 } mappings;
 
-struct mapping *mappings_begin(void) {
-    return mappings.each;
-}
-struct mapping *mappings_end(void) {
-    return mappings.each + mappings.count;
-}
+struct mapping *mappings_begin(void) { return mappings.each; }
+struct mapping *mappings_end(void) { return mappings.each + mappings.count; }
 
 struct mapping *mapping_add(struct region *region, uint64_t address, size_t length, size_t offset) {
     for (size_t i = 0; i < COUNT(mappings.each); i++) {

@@ -26,8 +26,8 @@ struct region *mapping_claim(struct mapping *mapping, uint64_t address, size_t l
 /* Grants add up, as the driver's do. */
 void mapping_grant(struct mapping *mapping, const struct access_right *rights, size_t count);
 
-/* Unmaps the region everywhere and releases its handle, but keeps the mappings in our books. After a
- * failure it can be called again. */
+/* Unmaps the region everywhere and releases its handle, but keeps the mappings in our books. After
+ * a failure it can be called again. */
 int mappings_give_up(struct region *region);
 
 /* Maps its new handle at the same addresses, with the same access. */

@@ -111,7 +111,8 @@ static void add_neighbour(struct session *session, const struct rm_pid_item *ite
         fail(session, "the GPUs have more", " processes than ", MAX_NEIGHBOURS);
         return;
     }
-    if (found == all->each + all->count) all->each[all->count++] = (struct neighbour){item->pid, 0, 0};
+    if (found == all->each + all->count)
+        all->each[all->count++] = (struct neighbour){item->pid, 0, 0};
     found->held += held;
     found->imported += item->shared_duped_bytes;
 }

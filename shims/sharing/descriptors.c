@@ -21,7 +21,8 @@ static atomic_bool some_are_aside;
 
 uint64_t new_share_id(void) {
     uint64_t bits;
-    return sys(SYS_getrandom, &bits, sizeof bits, 0) == sizeof bits ? FIRST_ID + bits % FIRST_ID : 0;
+    return sys(SYS_getrandom, &bits, sizeof bits, 0) == sizeof bits ? FIRST_ID + bits % FIRST_ID
+                                                                    : 0;
 }
 
 static struct flock lock_on(uint64_t id, short type) {
@@ -30,7 +31,8 @@ static struct flock lock_on(uint64_t id, short type) {
 
 bool descriptor_mark(int fd, uint64_t id) {
     struct flock lock = lock_on(id, F_RDLCK);
-    return !sys(SYS_fcntl, fd, F_OFD_SETLK, &lock) && !sys(SYS_fcntl, fd, F_SETOWN, sys(SYS_getpid));
+    return !sys(SYS_fcntl, fd, F_OFD_SETLK, &lock) &&
+           !sys(SYS_fcntl, fd, F_SETOWN, sys(SYS_getpid));
 }
 
 /* Only fdinfo lists a file's own locks. Each line ends with the last byte that is locked. */
@@ -75,7 +77,8 @@ struct mark descriptor_read_mark(int fd) {
 bool descriptor_exists(uint64_t id) {
     struct flock lock = lock_on(id, F_WRLCK);
     int saved = errno, device = open("/dev/nvidiactl", O_RDWR | O_CLOEXEC);
-    bool none = device >= 0 && !sys(SYS_fcntl, device, F_OFD_GETLK, &lock) && lock.l_type == F_UNLCK;
+    bool none =
+        device >= 0 && !sys(SYS_fcntl, device, F_OFD_GETLK, &lock) && lock.l_type == F_UNLCK;
     if (device >= 0) sys(SYS_close, device);
     errno = saved;
     return !none;
@@ -89,7 +92,8 @@ static bool each_descriptor(void (*visit)(int fd, void *argument), void *argumen
     while ((got = sys(SYS_getdents64, folder, names, sizeof names)) > 0)
         for (long at = 0; at < got; at += ((struct dirent64 *)(names + at))->d_reclen) {
             uint64_t fd;
-            if (scan_number(((struct dirent64 *)(names + at))->d_name, &fd)) visit((int)fd, argument);
+            if (scan_number(((struct dirent64 *)(names + at))->d_name, &fd))
+                visit((int)fd, argument);
         }
     sys(SYS_close, folder);
     return true;
@@ -113,7 +117,8 @@ static void set_aside(int fd, void *owner) {
     int file = (int)sys(SYS_memfd_create, "ckptscope-shared", MEMFD_CLOSES_ON_EXEC);
     if (file < 0) return;
     some_are_aside = true;
-    if (sys(SYS_write, file, &contents, sizeof contents) == sizeof contents) replace(fd, mark, file);
+    if (sys(SYS_write, file, &contents, sizeof contents) == sizeof contents)
+        replace(fd, mark, file);
     else sys(SYS_close, file);
 }
 

@@ -113,7 +113,8 @@ static bool is_wanted(const struct share *share) {
         if (share->holds[link - links]) return true;
         if (share->given && link->state == LINK_OPEN && link->absent) return true;
     }
-    return share->ready >= 0 || self.withdrawn || (share->given && descriptor_exists(share->name.id));
+    return share->ready >= 0 || self.withdrawn ||
+           (share->given && descriptor_exists(share->name.id));
 }
 
 bool exports_may_release(const struct region *region) { return !is_wanted(share_of(region)); }

@@ -27,7 +27,7 @@ static struct import {
 } imports[MAX_REGIONS];
 
 static struct {
-    claim opening;           /* one legacy handle is opened or closed at a time */
+    claim opening;            /* one legacy handle is opened or closed at a time */
     atomic_int drivers_opens; /* of legacy handles that the driver made */
     atomic_bool has_unlisted; /* strangers for which there was no region */
 } self;
@@ -75,10 +75,11 @@ static struct link *hold(uint32_t owner, struct share_name name, bool has_descri
     for (int tries = 2; tries--;) { /* an owner that leaves hangs up on those who hold nothing */
         struct link *link = link_to_owner(owner);
         if (!link) break;
-        enum reply reply =
-            ask_until_ready(link, question, length, NULL, has_descriptor ? HOLD_PATIENCE_NS : FOREVER);
+        enum reply reply = ask_until_ready(link, question, length, NULL,
+                                           has_descriptor ? HOLD_PATIENCE_NS : FOREVER);
         if (reply == REPLY_YES) return link;
-        if (reply == REPLY_SILENT) link_tell(link, (struct message){.what = TELL_LET_GO, .name = name});
+        if (reply == REPLY_SILENT)
+            link_tell(link, (struct message){.what = TELL_LET_GO, .name = name});
         link_put(link);
         if (reply != REPLY_GONE) break;
     }
@@ -171,7 +172,8 @@ static int open_pieces(const struct legacy_name *whole, uint64_t base, int devic
     struct region *first = NULL, *region;
     uint64_t mapped = 0, length;
     int result = 0;
-    for (struct share_name name = {whole->id, 0}; !result && name.piece < whole->pieces; name.piece++) {
+    for (struct share_name name = {whole->id, 0}; !result && name.piece < whole->pieces;
+         name.piece++) {
         struct link *link = hold(whole->owner, name, false, &length);
         if ((result = link ? import_held(link, name, length, -1, &region) : INVALID_HANDLE)) break;
         uint64_t token = region_token(region);
@@ -293,8 +295,9 @@ static void tell_of_loss(uint32_t owner) {
     if (owner == last) return;
     put(&line, "ckptscope: process ");
     put_number(&line, last = owner);
-    put(&line, " ended while it was suspended. The GPU memory that it shared with this process is "
-               "lost, and any use of it will fail.\n");
+    put(&line,
+        " ended while it was suspended. The GPU memory that it shared with this process is "
+        "lost, and any use of it will fail.\n");
     sys(SYS_write, 2, buffer, line.length);
 }
 

@@ -23,7 +23,9 @@ static void close_if_open(int fd) {
 }
 
 /* It leaves our books first, since a fork can come at any moment. */
-static void close_and_clear(int *fd) { close_if_open(__atomic_exchange_n(fd, -1, __ATOMIC_SEQ_CST)); }
+static void close_and_clear(int *fd) {
+    close_if_open(__atomic_exchange_n(fd, -1, __ATOMIC_SEQ_CST));
+}
 
 struct address {
     struct sockaddr_un name;

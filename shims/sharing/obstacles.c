@@ -17,8 +17,9 @@ bool holds_what_cannot_return(struct text *why) {
     if (watched.multicast_or_fabric)
         return say(why, "it holds multicast or fabric memory, which cannot be rebuilt");
     if (watched.imports && !answering_has_started())
-        return say(why, "it has imported GPU memory, and off the direct path the driver could never "
-                        "restore that");
+        return say(why,
+                   "it has imported GPU memory, and off the direct path the driver could never "
+                   "restore that");
     if (imported.strangers)
         return say(why,
                    "it has imported memory whose owner is not on the direct path, or a cuMemAlloc "
@@ -63,6 +64,7 @@ bool may_have_outsider(struct text *why) {
     }
     bool is_blind = *survey.failure || !survey_held(&survey);
     return (exported.unclaimed_on_host || (is_blind && exported.unclaimed)) &&
-           say(why, "it has exported memory that no process on the direct path has imported, and "
-                    "the kernel module cannot say whether another has");
+           say(why,
+               "it has exported memory that no process on the direct path has imported, and "
+               "the kernel module cannot say whether another has");
 }

@@ -21,8 +21,8 @@ static struct {
     bool withdrawn; /* its exports, until it offers them again */
     bool recalled;  /* by all who hold them, so that they may move */
     uint64_t leave_ns, return_ns;
-    char why_not[REASON_ROOM]; /* of the last step, or why a park left the shared memory */
-    uint32_t awaited;          /* the owner for which the last unlock failed */
+    char why_not[REASON_ROOM];  /* of the last step, or why a park left the shared memory */
+    uint32_t awaited;           /* the owner for which the last unlock failed */
     char obstacle[REASON_ROOM]; /* in this control message */
 } self;
 
@@ -65,7 +65,8 @@ static bool recall(unsigned kinds, struct text *why) {
     exports_withdraw();
     self.withdrawn = true;
     EACH_IMPORTER(link) {
-        if (why->length || (!exports_are_held_by(link) && !exports_have_open_descriptors())) continue;
+        if (why->length || (!exports_are_held_by(link) && !exports_have_open_descriptors()))
+            continue;
         link->absent = true;
         struct message question = {.what = ASK_RECALL, .flags = kinds};
         enum reply reply = link_ask(link, &question, NULL, PEER_PATIENCE_NS);
@@ -92,6 +93,10 @@ static bool begin_rest(void) {
     return true;
 }
 
+static bool shares_anything(void) {
+    return exports_describe(false).count || imports_describe().bytes;
+}
+
 /* Under CRIU the thread that answers is frozen, and each process is unlocked before the next is
  * restored. */
 static bool needs_answers(void) {
@@ -109,7 +114,8 @@ static void leave_for_checkpoint(bool traced, struct text *why) {
     }
     if (traced && needs_answers())
         return put(why, "it shares GPU memory and is being traced, as by CRIU's own CUDA plugin");
-    if (!begin_rest()) return put(why, "a CUDA call of its own had not returned when it was locked");
+    if (!begin_rest() && shares_anything())
+        return put(why, "a CUDA call of its own had not returned when it was locked");
     self.has_left = true;
     EACH_OWNER(link) {
         enum reply reply = traced || why->length ? REPLY_NO : ask_leave(link);
@@ -179,14 +185,16 @@ static void before_all(struct step *step) {
     self.awaited = 0;
     if (step->action != ACTION_CHECKPOINT || step->state == STATE_CHECKPOINTED) return;
     bool is_whole_toggle = !memcmp(step->command, &(uint32_t){OP_TOGGLE}, sizeof(uint32_t));
-    if (is_whole_toggle && answering_has_started()) put(&why, "it was not locked in a step of its own");
+    if (is_whole_toggle && answering_has_started())
+        put(&why, "it was not locked in a step of its own");
     else if (is_whole_toggle || step->state == STATE_LOCKED)
         leave_for_checkpoint(step->resources.traced, &why);
     if (why.length) answer(step, RESULT_NOT_SUPPORTED);
     if (!self.has_left) return;
     self.leave_ns = now_ns() - began;
     self.return_ns = 0;
-    record(STEP_UNSHARE, began, exports_describe(false).bytes + imports_describe().bytes, why.length);
+    record(STEP_UNSHARE, began, exports_describe(false).bytes + imports_describe().bytes,
+           why.length);
 }
 
 static void after_all(struct step *step) {
@@ -229,7 +237,8 @@ static uint32_t import_again(void) {
     if (result) {
         put(&why, "it has imported GPU memory from process ");
         put_number(&why, self.awaited ? self.awaited : owner);
-        put(&why, self.awaited ? ", which is not back yet" : ", and the driver failed to do so again");
+        put(&why,
+            self.awaited ? ", which is not back yet" : ", and the driver failed to do so again");
     }
     if (!self.has_left) return 0;
     self.return_ns += now_ns() - began;
@@ -242,8 +251,8 @@ static void before_driver(struct step *step) {
     if (!answering_has_started()) return;
     memcpy(&timeout_ms, step->command + TIMEOUT_OFFSET, sizeof timeout_ms);
     /* The call may be waiting for a rank that is locked already. The client can try again. */
-    if (step->action == ACTION_LOCK && step->state == STATE_RUNNING && !gate_close(MILLISECOND) &&
-        timeout_ms)
+    if (step->action == ACTION_LOCK && step->state == STATE_RUNNING && timeout_ms &&
+        shares_anything() && !gate_close(MILLISECOND))
         answer(step, RESULT_NOT_READY);
     if (step->action != ACTION_UNLOCK || step->state != STATE_LOCKED) return;
     peers_may_return();

@@ -1,8 +1,10 @@
-/* Keeps memory shared between processes across checkpoints and parks. docs/sharing.md is its manual.
+/* Keeps memory shared between processes across checkpoints and parks. docs/sharing.md is its
+ * manual.
  *
  * The driver cannot restore a process that holds an import. So each importer gives its imports up
  * beforehand, and keeps their addresses. The owner saves the memory as any other, and exports it
- * again once it is back. Before its unlock, each importer maps the new memory at the old address. */
+ * again once it is back. Before its unlock, each importer maps the new memory at the old address.
+ */
 #pragma once
 #include "base/path.h"
 

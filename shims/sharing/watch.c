@@ -77,7 +77,8 @@ void watch_ioctl(unsigned long request, const void *arg) {
 struct watched watch_describe(void) {
     struct watched found = {self.has_exported_descriptor, self.has_exported_legacy, false, false};
     EACH_OBJECT(object) {
-        if (object->client) *(object->is_import ? &found.imports : &found.multicast_or_fabric) = true;
+        if (object->client)
+            *(object->is_import ? &found.imports : &found.multicast_or_fabric) = true;
     }
     return found;
 }

@@ -1,5 +1,5 @@
-/* Sharing as libcuda's ioctls show it, for where the direct path's hooks do not follow it. The kernel
- * module's own count misses imports of host memory, and those whose owner has ended. */
+/* Sharing as libcuda's ioctls show it, for where the direct path's hooks do not follow it. The
+ * kernel module's own count misses imports of host memory, and those whose owner has ended. */
 #pragma once
 #include <stdbool.h>
 

@@ -29,7 +29,9 @@ int cuDeviceGetCount(int *count) { return *count = world_number("devices", 1), O
 int cuDeviceGet(int *device, int ordinal) { return exists(*device = ordinal) ? OK : INVALID; }
 
 /* The only attribute is that memory can be exported as descriptors. */
-int cuDeviceGetAttribute(int *value, int attribute) { return *value = 1, attribute == 103 ? OK : INVALID; }
+int cuDeviceGetAttribute(int *value, int attribute) {
+    return *value = 1, attribute == 103 ? OK : INVALID;
+}
 
 int cuDeviceGetUuid(uint8_t *uuid, int device) {
     for (unsigned i = 0; i < 16; i++) uuid[i] = 0x11 * i;

@@ -49,8 +49,10 @@ void rm_share(enum sharing_call call, uint32_t object) {
     uint32_t params[532] = {0, DEVICE, object, [162] = 1};
     uint32_t words[12] = {CLIENT, DEVICE, object, call == MAKE_MULTICAST ? 0xfd : CLIENT + 1};
     bool exports = call == EXPORT_DESCRIPTOR;
-    struct nvos54 control = {CLIENT, CLIENT, exports ? 0x3d0b : 0x3d0c, 0, params, exports ? 2128 : 652, 0};
-    if (exports || call == IMPORT_DESCRIPTOR) ioctl(control_fd, ESCAPE(0x2a, sizeof control), &control);
+    struct nvos54 control = {
+        CLIENT, CLIENT, exports ? 0x3d0b : 0x3d0c, 0, params, exports ? 2128 : 652, 0};
+    if (exports || call == IMPORT_DESCRIPTOR)
+        ioctl(control_fd, ESCAPE(0x2a, sizeof control), &control);
     if (call == EXPORT_LEGACY) ioctl(control_fd, ESCAPE(0x35, 24), words);
     if (call == IMPORT_LEGACY) ioctl(control_fd, ESCAPE(0x34, 28), words);
     if (call == MAKE_MULTICAST) ioctl(control_fd, ESCAPE(0x2b, 48), words);

@@ -203,7 +203,9 @@ STUB(cuMemUnmap, char *base, size_t length) {
     return OK;
 }
 
-static int accessor(const int *location) { return *location == ON_DEVICE ? location[1] : MAX_DEVICES; }
+static int accessor(const int *location) {
+    return *location == ON_DEVICE ? location[1] : MAX_DEVICES;
+}
 
 STUB(cuMemSetAccess, char *base, size_t length, const int (*rights)[3], size_t count) {
     CALL;
@@ -307,7 +309,8 @@ int standin_leftovers(void) {
     return count;
 }
 
-/* Not in the real driver: how many allocations of the virtual-memory API exist, imports included. */
+/* Not in the real driver: how many allocations of the virtual-memory API exist, imports included.
+ */
 int standin_physicals(void) {
     int count = 0;
     EACH(physical, physicals) count += physical->base != NULL;

@@ -131,8 +131,9 @@ def test_several_gpus_and_their_access(world, no_real_gpu):
     ranks[1](f"call('cuMemSetAccess', {grant})")
     rights = f"[access(a, d) for a in {legacy[1].address, mapped[1].address} for d in (0, 1)]"
     assert ranks[1](rights) == [0, 3, 3, 1]
+    ranks[1]("(other := primary(1)), primary(0), call('cuCtxEnablePeerAccess', c_void_p(other), 0)")
     cycle(ranks)
-    assert ranks[1](rights) == [0, 3, 3, 1]
+    assert ranks[1](rights) == [3, 3, 3, 1]
     check_shared(legacy)
 
 
