@@ -11,6 +11,7 @@ class Engine(NamedTuple):
     programs: tuple[str, ...]
     modules: tuple[str, ...] = ()  # for `python -m`
     key_variable: str | None = None  # from which it takes its API key; without one, `--api-key`
+    reads_config: bool = False  # whether `--config` names a YAML file of further arguments
 
 
 ENGINES = (
@@ -20,8 +21,9 @@ ENGINES = (
         ("vllm",),
         ("vllm.entrypoints.cli.main", "vllm.entrypoints.openai.api_server"),
         "VLLM_API_KEY",
+        reads_config=True,
     ),
-    Engine("SGLang", ("sglang",), ("sglang.launch_server",)),
+    Engine("SGLang", ("sglang",), ("sglang.launch_server",), reads_config=True),
 )
 
 

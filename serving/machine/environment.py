@@ -45,7 +45,7 @@ def launch(model: Model, site: Site, port: int, uuids: Sequence[str]) -> Launch:
         env |= WITHOUT_MULTICAST_OR_FABRIC
     env["PORT"] = str(port)
     env |= {name: value.replace(PORT, str(port)) for name, value in model.env.items()}
-    setup = keys.choose(model, env)
+    setup = keys.choose(model, env, site.records.key_file(port))
     env |= setup.variables
     mark = None
     if not model.snapshot:  # whose replicas would all have the same

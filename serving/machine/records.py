@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,6 +139,15 @@ class Records:
 
     def remove(self, record: ServerRecord) -> None:
         self._change(record.pid, None)
+        self.remove_key_file(record.port)
+
+    def key_file(self, port: int) -> Path:
+        """Return where the server on that port may read its key while it starts."""
+        return self.folder / f"{port}.key.yaml"
+
+    def remove_key_file(self, port: int) -> None:
+        with suppress(OSError):
+            self.key_file(port).unlink()
 
     def flush(self) -> None:
         """Bring the folder up to date, as far as it can be written."""

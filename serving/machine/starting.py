@@ -52,6 +52,8 @@ def start(
     if server.child or not saved:
         with server.timing("load"):
             _await_ready(server)
+    assert server.record
+    site.records.remove_key_file(server.record.port)  # or a snapshot would count it as an input
     server.tier = Tier.RUNNING
     server.allow(model.start_timeout + PROBE_S)
     server.find_detached()
@@ -63,7 +65,6 @@ def start(
         outcome = outcome._replace(host=_measure(server, uuids, before).host)
     if saved and server.child:
         _save(server, saved)
-    assert server.record
     server.note(server.record._replace(ready=True, size=outcome.size))
     return outcome
 
@@ -115,6 +116,7 @@ def _launch(server: Server, saved: snapshots.Saved | None, uuids: list[str]) -> 
             server.child = process.spawn(how.words, env, model.cwd, output, note)
     finally:
         if not server.record:
+            site.records.remove_key_file(port)
             ports.release(port)
 
 

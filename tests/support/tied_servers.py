@@ -19,6 +19,9 @@ from contextlib import suppress
 from pathlib import Path
 
 kind, port, *arguments = sys.argv[1:]
+if "--config" in arguments:  # when it plays an engine, and is given its key
+    Path(arguments.pop()).read_text()
+    arguments.remove("--config")
 
 
 def use_gpu():
