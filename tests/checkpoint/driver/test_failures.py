@@ -54,6 +54,7 @@ import os, ckptscope
 process = ckptscope.Process({target.pid}, backend={backend!r})
 if os.geteuid() == 0:
     os.setuid(65534)
+    del os.environ["CKPTSCOPE_RUNTIME_DIR"]  # which is root's
 try:
     process.lock()
 except ckptscope.Unreachable as error:

@@ -11,6 +11,8 @@ from support.standin import MIB, TARGET
 def as_json(world, *arguments):
     return json.loads(world.ckptscope(*arguments, "--json").stdout)
 
+FOR_RDMA = "cuMemGetHandleForAddressRange"
+
 
 def test_status_says_what_was_moved_skipped_and_packed(world):
     program = Program(world, keep=1)
@@ -18,17 +20,18 @@ def test_status_says_what_was_moved_skipped_and_packed(world):
         address = program(f"allocate(4, '{kind}')")
     program.cycle()
     program(f"fill({address}, 'bf16')")
-    program.ask(f"cuda.cuIpcGetMemHandle(ctypes.create_string_buffer(64), u64({address}))")
+    world.faults(f"fail-call-{FOR_RDMA};")
+    program.ask(f"cuda.{FOR_RDMA}(byref(u64()), u64({address}), u64(4 * MIB), 1, u64(0))")
     program.do("lock", "park")
     found = as_json(world, "status", "--pid", program.pid)
     direct, out = found["direct"], found["direct"]["phases"]["checkpoint"]
     assert (found["state"], direct["parked"], direct["away_bytes"]) == ("parked", True, 12 * MIB)
     assert (out["unchanged_bytes"], out["packed_bytes"]) == (8 * MIB, 4 * MIB)
-    assert 2 * MIB < out["moved_bytes"] < 3 * MIB and "cuIpcGetMemHandle" in direct["refused_call"]
+    assert 2 * MIB < out["moved_bytes"] < 3 * MIB and FOR_RDMA in direct["refused_call"]
     assert (found["accelerated_bytes"], found["why_not"]) == (12 * MIB, None)
     shown = world.ckptscope("status", "--pid", program.pid).stdout
     assert "8.0 MiB unchanged, 4.0 MiB packed" in shown and "keeps its context" in shown
-    assert "cuIpcGetMemHandle" in shown
+    assert FOR_RDMA in shown
 
 
 def test_status_counts_nothing_of_an_earlier_cycle(world):

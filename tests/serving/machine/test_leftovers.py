@@ -26,17 +26,20 @@ def test_a_kill_during_a_start_from_a_snapshot_strands_nothing(world, serve, dis
     room_for(world, 1)
     gateway = serve({"a": model(MODEL_MIB, snapshot=True)}, store=str(disk))
     gateway.chat("a")
+    pid = gateway.row("a")["pid"]  # which its replicas have too
     gateway.ask("/admin/models/a/unload", b"")
-    world.faults("alone", "hold-restore")
+    (world.folder / f"tenant.{pid}").unlink()
+    world.faults("hold-restore", pid=pid)
     with suppress(OSError):
         (connection := gateway.connect()).request("GET", "/upstream/a/")
         stranded = world.holding()
     gateway.kill()
     connection.close()
-    world.faults("alone")
+    world.faults(pid=pid)
     gateway.start()
     wait_for(lambda: is_gone(stranded))
     assert tenants(world) == set()
+    (world.folder / f"tenant.{pid}").unlink()
     gateway.chat("a")
     assert "snapshot" in gateway.events("swap", to="running")[0]["steps"]
 
