@@ -30,10 +30,9 @@ def module_version() -> str | None:
 
 def libcuda_version(pid: int) -> str | None:
     """From the file's name; empty if that has none. None: we see no libcuda in the process."""
-    _, found, rest = procfs.read(f"/proc/{pid}/maps").partition(_LIBCUDA)
-    if not found:
+    if (path := procfs.mapped_file(pid, _LIBCUDA)) is None:
         return None
-    suffix = rest[: rest.find("\n")].removesuffix(" (deleted)")[1:]
+    suffix = path.partition(_LIBCUDA)[2].removesuffix(" (deleted)")[1:]
     return suffix if _is_version(suffix) else ""
 
 

@@ -19,11 +19,25 @@ class ServiceThread(NamedTuple):
     read_fd: int
 
 
+_MOST_REMEMBERED = 4096
+_last_found: dict[int, int] = {}  # by pid, since an engine has hundreds of threads to go through
+
+
+def _if_service_thread(pid: int, tid: int) -> ServiceThread | None:
+    fds = service_descriptors(procfs.read(f"/proc/{pid}/task/{tid}/comm").rstrip("\n"))
+    return ServiceThread(tid, *fds) if fds else None
+
+
 def find_service_thread(pid: int) -> ServiceThread | None:
     """The oldest thread of that name. One that it starts has its name too, for a moment."""
+    if (tid := _last_found.get(pid)) and (found := _if_service_thread(pid, tid)):
+        return found
     for tid in procfs.threads(pid):
-        if fds := service_descriptors(procfs.read(f"/proc/{pid}/task/{tid}/comm").rstrip("\n")):
-            return ServiceThread(tid, *fds)
+        if found := _if_service_thread(pid, tid):
+            if len(_last_found) >= _MOST_REMEMBERED:
+                _last_found.clear()
+            _last_found[pid] = tid
+            return found
     return None
 
 

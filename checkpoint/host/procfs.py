@@ -10,6 +10,9 @@ from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
 _PF_EXITING = 4
 _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_MOST_REMEMBERED = 4096
+
+_last_seen_at: dict[tuple[int, str], str] = {}  # a pid and a name, to a link in `map_files`
 
 
 class Stat(NamedTuple):
@@ -37,8 +40,8 @@ def raise_if_our_limit(error: OSError) -> None:
 def read(path: str) -> str:
     """The file's text, or nothing if it is gone or closed to us."""
     try:
-        with open(path, encoding="utf-8", errors="replace", newline="") as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
     except OSError as error:
         raise_if_our_limit(error)
         return ""
@@ -131,6 +134,27 @@ def mappings(pid: int) -> list[Mapping]:
         start, end = (int(address, 16) for address in span.split("-"))
         found.append(Mapping(start, end, permissions, "".join(path)))
     return found
+
+
+def mapped_file(pid: int, name: str) -> str | None:
+    """Return the path of a file that the process has mapped, and that has `name` in its path.
+
+    An engine's maps take milliseconds to read, so we first look where the file was the last time.
+    """
+    try:
+        if name in (path := os.readlink(_last_seen_at[pid, name])):
+            return path
+    except (KeyError, OSError):
+        pass
+    maps = read(f"/proc/{pid}/maps")
+    if (at := maps.find(name)) < 0:
+        return None
+    span, *_, path = maps[maps.rfind("\n", 0, at) + 1 : maps.find("\n", at)].split(None, 5)
+    if len(_last_seen_at) >= _MOST_REMEMBERED:
+        _last_seen_at.clear()
+    start, end = (int(address, 16) for address in span.split("-"))
+    _last_seen_at[pid, name] = f"/proc/{pid}/map_files/{start:x}-{end:x}"
+    return path
 
 
 def descriptors(pid: int) -> dict[int, str]:

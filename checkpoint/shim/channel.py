@@ -45,7 +45,7 @@ class OrderFailed(Error):
 
 
 def is_loaded(pid: int) -> bool:
-    return LIBRARY in procfs.read(f"/proc/{pid}/maps")
+    return procfs.mapped_file(pid, LIBRARY) is not None
 
 
 def ask(pid: int, *orders: Order, give_up: GiveUp | None = None) -> ShimStatus | None:
