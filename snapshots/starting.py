@@ -37,7 +37,7 @@ from ckptscope.store.progress import Progress, Steps, threads, watching
 from ckptscope.store.record import SnapshotRecord
 
 _SAMPLE = 100
-_RWF_NOWAIT = 8  # which a Python that was built for an old glibc lacks, as conda's is
+
 _MEND = "Copy the store again, or save the snapshot anew."
 
 
@@ -97,10 +97,12 @@ def _fits_in_cache(chunks: Sequence[Chunk]) -> bool:
 
 def _seem_cached(folder: Folder, chunks: Sequence[Chunk]) -> bool:
     """Return whether a sample of the chunks is in the page cache. Reading those would cost CPU."""
+    if not hasattr(os, "RWF_NOWAIT"):  # a Python that was built for an old glibc, such as conda's
+        return False
     for chunk in chunks[:: len(chunks) // _SAMPLE + 1]:
         try:
             with open(folder.chunk_path(chunk), "rb", buffering=0) as file:
-                os.preadv(file.fileno(), [bytearray(1)], chunk.length // 2, _RWF_NOWAIT)
+                os.preadv(file.fileno(), [bytearray(1)], chunk.length // 2, os.RWF_NOWAIT)
         except OSError:
             return False
     return True

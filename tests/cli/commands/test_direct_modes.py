@@ -11,6 +11,7 @@ from support.standin import MIB, TARGET
 def as_json(world, *arguments):
     return json.loads(world.ckptscope(*arguments, "--json").stdout)
 
+
 FOR_RDMA = "cuMemGetHandleForAddressRange"
 
 
