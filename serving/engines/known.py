@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -12,6 +12,7 @@ class Engine(NamedTuple):
     modules: tuple[str, ...] = ()  # for `python -m`
     key_variable: str | None = None  # from which it takes its API key; without one, `--api-key`
     reads_config: bool = False  # whether `--config` names a YAML file of further arguments
+    variables: Mapping[str, str] = {}  # that it gets unless they are set
 
 
 ENGINES = (
@@ -23,7 +24,14 @@ ENGINES = (
         "VLLM_API_KEY",
         reads_config=True,
     ),
-    Engine("SGLang", ("sglang",), ("sglang.launch_server",), reads_config=True),
+    Engine(
+        "SGLang",
+        ("sglang",),
+        ("sglang.launch_server",),
+        reads_config=True,
+        # Or each /health takes a second, and makes a token for which it takes its cache back.
+        variables={"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"},
+    ),
 )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptscope.checkpoint.shim import launching
 from ckptscope.checkpoint.shim.options import Options
 from ckptscope.serving.config import PORT, Model
-from ckptscope.serving.engines import keys
+from ckptscope.serving.engines import keys, known
 from ckptscope.serving.engines.variables import WITHOUT_MULTICAST_OR_FABRIC
 from ckptscope.serving.machine.process import MARK
 from ckptscope.serving.machine.site import Site
@@ -43,6 +43,8 @@ def launch(model: Model, site: Site, port: int, uuids: Sequence[str]) -> Launch:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
     if model.gpu_count > 1 and model.swap != "restart":
         env |= WITHOUT_MULTICAST_OR_FABRIC
+    if engine := known.identify(model.cmd):
+        env = {**engine.variables, **env}
     env["PORT"] = str(port)
     env |= {name: value.replace(PORT, str(port)) for name, value in model.env.items()}
     setup = keys.choose(model, env, site.records.key_file(port))
