@@ -12,6 +12,13 @@ from pathlib import Path
 from support.standin import ROOT
 
 SWAPPING = "docs/serving.md#Swapping by hand"
+VLLM = f"""#!{sys.executable}
+import runpy, sys
+from http.server import BaseHTTPRequestHandler as Handler
+Handler.do_POST = lambda it: (it.rfile.read(int(it.headers["Content-Length"])), it.do_GET())
+del sys.argv[1:-1]
+runpy.run_path("examples/serve.py", run_name="__main__")
+"""
 
 
 def shell_blocks(guide):
@@ -24,7 +31,7 @@ def shell_blocks(guide):
 
 
 def follow(world, guide, folder, server, seconds=100, skip=0):
-    """What it printed, after `skip` blocks. `server` takes the place of examples/serve.py."""
+    """What it printed, after `skip` blocks. `server` stands for examples/serve.py and vLLM."""
     script = "".join(shell_blocks(guide)[skip:])
     with ExitStack() as stack:
         for port in ("8001", "8002"):
@@ -33,7 +40,9 @@ def follow(world, guide, folder, server, seconds=100, skip=0):
     (folder / "examples").mkdir()
     shutil.copy(ROOT / "examples" / "swap.py", folder / "examples")
     (folder / "examples" / "serve.py").symlink_to(server)
-    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "*"}
+    (folder / "vllm").write_text(VLLM)
+    (folder / "vllm").chmod(0o755)
+    env = {"PATH": f"{folder}:{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "*"}
     with (folder / "printed").open("w") as printed:
         shell = world.popen(
             ["bash", "-exc", script], env, cwd=folder, stdout=printed, stderr=subprocess.STDOUT
