@@ -20,7 +20,7 @@ DIRECT_PARTS = {
     "transfer": (Step.TRANSFER,),
     "remap": (Step.UNMAP, Step.MAP, Step.UNSHARE, Step.EXPORT, Step.IMPORT),
 }
-ALL_PARTS = (*PARTS, *DIRECT_PARTS)
+ALL_PARTS = (*PARTS, *DIRECT_PARTS, "store")
 MOVING = ("checkpoint", "restore")  # the phases that move data
 
 _STAGING_FLAGS = 0x8022  # private, anonymous, populate: for captures that the shim did not mark
@@ -59,10 +59,9 @@ class Breakdown:
         calls[kind == Kind.COPY] = COPY
         calls[self.is_staging & (kind == Kind.MMAP)] = MAP
         calls[self.is_staging & (kind == Kind.MUNMAP)] = UNMAP
-        for part, steps in DIRECT_PARTS.items():
-            calls[(kind == Kind.STEP) & np.isin(self.rows["request"], steps)] = ALL_PARTS.index(
-                part
-            )
+        for part, steps in (*DIRECT_PARTS.items(), ("store", (Step.STORE,))):
+            is_part = (kind == Kind.STEP) & np.isin(self.rows["request"], steps)
+            calls[is_part] = ALL_PARTS.index(part)
         parts = np.full(2 * len(kind) + 1, REST)
         parts[1::2] = calls
         parts[2:-1:2][(calls[:-1] == COPY) & (calls[1:] == COPY)] = DMA_WAIT
@@ -75,12 +74,15 @@ class Breakdown:
         """They add up to the phase's duration."""
         edges, parts = self.timeline
         lengths = np.diff(edges)
-        names = ALL_PARTS if len(self.steps) else PARTS
-        return {name: int(lengths[parts == index].sum()) for index, name in enumerate(names)}
+        has_store = (self.rows["flags"] & Flag.STORE).any()
+        names = (*PARTS, *(DIRECT_PARTS if len(self.steps) else ()), *("store",) * bool(has_store))
+        return {name: int(lengths[parts == ALL_PARTS.index(name)].sum()) for name in names}
 
     @cached_property
     def steps(self) -> Rows:
-        steps: Rows = self.rows[self.rows["kind"] == Kind.STEP]
+        """Those of the direct path."""
+        is_step = self.rows["kind"] == Kind.STEP
+        steps: Rows = self.rows[is_step & (self.rows["request"] != Step.STORE)]
         return steps
 
     @property

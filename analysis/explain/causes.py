@@ -42,7 +42,11 @@ KINDS = {
     "slow_copy": (
         "A slow copy throughout",
         "Look for other users of the memory or the link, and for a GPU on another NUMA node "
-        "than the process. `ckptscope doctor` checks the link. With a store, check its disk too.",
+        "than the process. `ckptscope doctor` checks the link.",
+    ),
+    "store": (
+        "The store",
+        "Put it on a faster disk, leave room for it in the page cache, or suspend to host memory.",
     ),
     "more_data": (
         "More data to move",
@@ -64,9 +68,8 @@ KINDS = {
     ),
     "unknown": (
         "Time outside any call, of unknown cause",
-        "The thread was in libcuda's own code, was waiting for a store, or was not running. Check "
-        "the store's disk if there is one, the machine's load, and whether a debugger or a signal "
-        "stopped the process.",
+        "The thread was in libcuda's own code, or was not running. Check the machine's load, and "
+        "whether a debugger or a signal stopped the process.",
     ),
 }
 
@@ -146,13 +149,13 @@ def _stalls(scene: Scene) -> Suspect:
 
 
 def _rate(costs: Costs) -> float:
-    return costs.phase.link_bytes * 1e9 / max(costs.ns[Cost.COPY], 1)
+    return costs.copied_bytes * 1e9 / max(costs.ns[Cost.COPY], 1)
 
 
 def _copy(scene: Scene) -> Suspect:
-    moved, threads = scene.costs.phase.link_bytes, scene.costs.threads[1]
-    if scene.siblings and moved > 1.2 * scene.usual(lambda costs: costs.phase.link_bytes):
-        against = scene.against(lambda costs: costs.phase.link_bytes, text.size)
+    moved, threads = scene.costs.copied_bytes, scene.costs.threads[1]
+    if scene.siblings and moved > 1.2 * scene.usual(lambda costs: costs.copied_bytes):
+        against = scene.against(lambda costs: costs.copied_bytes, text.size)
         return Suspect("more_data", f"The {scene.name} moved {text.size(moved)}{against}.")
     evidence = f"The {scene.name} copied at {text.rate(_rate(scene.costs))} on {_threads(threads)}"
     if scene.siblings:
@@ -173,6 +176,16 @@ def _copy(scene: Scene) -> Suspect:
     if kind == "few_cores" and scene.cores:
         evidence += f" The process could use {scene.cores} core{'s' * (scene.cores != 1)}."
     return Suspect(kind, evidence)
+
+
+def _store(scene: Scene) -> Suspect:
+    phase, spent_ns = scene.costs.phase, scene.costs.ns[Cost.STORE]
+    against = scene.against(lambda costs: costs.ns[Cost.STORE], text.duration)
+    evidence = f"In the {scene.name}, the store took {text.duration(spent_ns)}{against}."
+    if transfer_ns := spent_ns - phase.parts_ns.get("store", 0):
+        moved = text.size(phase.direct.moved)
+        evidence += f" Of that, {text.duration(transfer_ns)} was the transfer of {moved}."
+    return Suspect("store", evidence)
 
 
 def _calls(scene: Scene) -> Suspect:
@@ -214,6 +227,7 @@ FINDERS: dict[Cost, Callable[[Scene], Suspect]] = {
     Cost.FAULTS: _faults,
     Cost.STALLS: _stalls,
     Cost.COPY: _copy,
+    Cost.STORE: _store,
     Cost.CALLS: _calls,
     Cost.REST: _rest,
 }

@@ -11,7 +11,7 @@ from ckptscope.analysis.breakdown import REST, Breakdown, Integers
 from ckptscope.decoders.names import Namer
 from ckptscope.decoders.stream import step_name
 from ckptscope.tracer.capture.jsonl_records import call_name
-from ckptscope.tracer.capture.records import Kind, Rows, Step
+from ckptscope.tracer.capture.records import Flag, Kind, Rows, Step
 
 # A chunk stalled if it took this many times as long as the phase's typical one.
 STALL_FACTOR = 2
@@ -23,6 +23,7 @@ class Cost(Enum):
     FAULTS = auto()  # getting host memory, and giving it back
     STALLS = auto()
     COPY = auto()  # without the stalls
+    STORE = auto()  # with the transfers to and from it
     CALLS = auto()
     REST = auto()
 
@@ -51,6 +52,7 @@ class Costs:
     calls: dict[str, Calls]
     threads: tuple[int, int]  # the fewest and the most that shared a whole chunk
     longest_gap_ns: int  # of those in `Cost.REST`
+    copied_bytes: int  # in `Cost.COPY`
 
 
 def _durations(rows: Rows) -> Integers:
@@ -101,7 +103,7 @@ def _calls(phase: Breakdown, namer: Namer) -> tuple[dict[str, Calls], int]:
     """Return the calls that move no data, by name, and the time of those among the `rest`."""
     kind, own_ns = phase.rows["kind"], np.diff(phase.timeline[0])[1::2]
     maps = np.isin(kind, (Kind.MMAP, Kind.MUNMAP)) & ~phase.is_staging
-    steps = (kind == Kind.STEP) & (phase.rows["request"] != Step.TRANSFER)
+    steps = (kind == Kind.STEP) & ~np.isin(phase.rows["request"], (Step.TRANSFER, Step.STORE))
     picked = (kind == Kind.IOCTL) | maps | steps
     found: dict[str, Calls] = {}
     for name, ns in zip(
@@ -122,8 +124,10 @@ def costs_of(phase: Breakdown, namer: Namer, holds_lock: bool) -> Costs:
     parts, (edges, kinds) = phase.parts_ns, phase.timeline
     gaps = np.diff(edges)[::2] * (kinds[::2] == REST)
     transfers = phase.steps[phase.steps["request"] == Step.TRANSFER]
+    stored_ns = parts["transfer"] if (transfers["flags"] & Flag.STORE).any() else 0
+    transfers = transfers[:0] if stored_ns else transfers
     both = _staging_stalls(phase), _stalls(_durations(transfers), transfers["offset"].astype(int))
-    flow_ns = parts["copy"] + parts["dma_wait"] + parts.get("transfer", 0)
+    flow_ns = parts["copy"] + parts["dma_wait"] + parts.get("transfer", 0) - stored_ns
     stalls_ns = min(flow_ns, both[0].lost_ns + both[1].lost_ns)
     calls, calls_in_rest_ns = _calls(phase, namer)
     kernel_ns = 0
@@ -134,8 +138,11 @@ def costs_of(phase: Breakdown, namer: Namer, holds_lock: bool) -> Costs:
         Cost.FAULTS: parts["map"] + parts["unmap"],
         Cost.STALLS: stalls_ns,
         Cost.COPY: flow_ns - stalls_ns,
+        Cost.STORE: parts.get("store", 0) + stored_ns,
         Cost.CALLS: sum(each.total_ns for each in calls.values()),
         Cost.REST: parts["rest"] - calls_in_rest_ns - kernel_ns,
     }
-    larger_flow = transfers if phase.direct.moved > phase.copied_bytes else phase.copies
-    return Costs(phase, ns, max(both), calls, _threads(larger_flow), int(gaps.max()))
+    moved = 0 if stored_ns else phase.direct.moved
+    larger_flow = transfers if moved > phase.copied_bytes else phase.copies
+    copied = phase.link_bytes - phase.direct.moved + moved
+    return Costs(phase, ns, max(both), calls, _threads(larger_flow), int(gaps.max()), copied)

@@ -121,10 +121,13 @@ class Explainer:
         if cost == Cost.REST:  # without a record of the copies, they are in it
             recorded = len(costs.phase.copies) or not costs.phase.staging_bytes
             return spent_ns if recorded and costs.longest_gap_ns > LONG_NS else 0
+        link = self._found.ceiling("pinned", costs.phase.phase.name)
+        if cost == Cost.STORE and link:
+            return max(0, spent_ns - (costs.phase.link_bytes - costs.copied_bytes) * 1e9 / link)
         if cost != Cost.COPY:
             return spent_ns
-        if link := self._found.ceiling("pinned", costs.phase.phase.name):
-            ideal_ns = costs.phase.link_bytes * 1e9 / link
+        if link:
+            ideal_ns = costs.copied_bytes * 1e9 / link
             return spent_ns - ideal_ns if ideal_ns < NEAR_THE_LINK * spent_ns else 0
         return spent_ns * max(0, 1 - costs.threads[1] / ENOUGH_THREADS)
 

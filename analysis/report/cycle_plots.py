@@ -23,6 +23,7 @@ PART_COLOURS = {
     "digest": plots.PINK,
     "transfer": "#6a4fb6",
     "remap": "#8c613c",
+    "store": "#b8a000",
 }
 _SLICES = 300  # of a phase's timeline: about as many as a reader can tell apart
 _RATE_POINTS = 30

@@ -25,6 +25,7 @@ PART_NAMES = {
     "digest": "digests",
     "transfer": "transfer",
     "remap": "remap",
+    "store": "store",
 }
 PART_PHRASES = {
     "map": "mapping the staging buffer, with its page faults",
@@ -36,6 +37,7 @@ PART_PHRASES = {
     "digest": "digesting memory on the GPU",
     "transfer": "the direct transfer",
     "remap": "unmapping and mapping GPU memory",
+    "store": "the store's own work",
 }
 MODE_NAMES = {
     "stock": "stock",

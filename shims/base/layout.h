@@ -27,7 +27,7 @@ enum { KIND_IOCTL = 1, KIND_MMAP, KIND_MUNMAP, KIND_READ, KIND_WRITE, KIND_COPY 
 /* A step of the direct path, named by the row's `request`. */
 enum { KIND_STEP = 8 };
 enum { STEP_DIGEST = 1, STEP_TRANSFER = 3, STEP_UNMAP, STEP_MAP, STEP_VERIFY = 7 };
-enum { STEP_UNSHARE = 9, STEP_EXPORT, STEP_IMPORT };
+enum { STEP_UNSHARE = 9, STEP_EXPORT, STEP_IMPORT, STEP_STORE };
 enum {
     FLAG_UNFINISHED = 1,
     FLAG_ASSUMED_ARG = 2,
@@ -37,6 +37,7 @@ enum {
     FLAG_ACCELERATED = 32,
     FLAG_REUSED = 64,
     FLAG_TO_STAGING = 128,
+    FLAG_STORE = 256,
 };
 enum {
     TAG_ARG_IN = 1,

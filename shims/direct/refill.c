@@ -145,14 +145,14 @@ static void give_back(void) {
 }
 
 bool refill(struct work *work) {
-    if (!keeper_did(work, work->keeper->begin(false, &work->key, work->resources))) return false;
+    if (!work_begin_keeper(work, false)) return false;
     bool ok = true;
     EACH_REGION(region) if (is_held(region)) region->chosen = !is_ready(region);
     EACH_HELD_CONTEXT(context) {
         ok = work_enter(work, context) && refill_context(work);
         if (!(ok &= work_leave(work))) break;
     }
-    const char *why_not = work->keeper->end(ok);
+    const char *why_not = work_end_keeper(work, ok);
     if (!ok) keeper_did(work, why_not);
     if (!ok) give_back();
     return ok;

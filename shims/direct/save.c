@@ -29,10 +29,15 @@ static bool sift(struct work *work, struct moves *moves) {
                                  .marks = work->marks};
     size_t left = 0;
     record.failed = !survey(work, *moves, settings.pack);
-    if (record.failed) return record_step(record), false;
+    for (size_t i = 0; !record.failed && i < moves->count; i++)
+        if (moves->each[i].found.encoding == CHUNK_ZEROS) record.zeros += CHUNK_BYTES;
+    record_step(record);
+    if (record.failed) return false;
     /* A store reads each chunk that it finds. In memory, threads would only cost time. */
     unsigned threads = work->keeper->locate ? 1 : work->resources->threads;
+    uint64_t began = now_ns();
     in_parallel(moves->count, threads, look_for, &(struct search){work->keeper, moves->each});
+    work_record_store(work, began);
     for (struct move *move = moves->each; move < moves->each + moves->count; move++) {
         if (!move->skipped) {
             moves->each[left++] = *move;
@@ -41,12 +46,10 @@ static bool sift(struct work *work, struct moves *moves) {
         bool zeros = move->found.encoding == CHUNK_ZEROS;
         if (zeros && move->kept->encoding >= CHUNK_RAW) work->keeper->drop(move->kept);
         *move->kept = move->found;
-        if (zeros) record.zeros += CHUNK_BYTES;
-        else work->outcome->unchanged += CHUNK_BYTES;
+        if (!zeros) work->outcome->unchanged += CHUNK_BYTES;
     }
     moves->count = left;
     work->outcome->zeros += record.zeros;
-    record_step(record);
     return true;
 }
 
@@ -113,13 +116,13 @@ static bool save_context_ahead(struct work *work) {
 }
 
 static bool save_each(struct work *work, bool (*save_one)(struct work *work)) {
-    if (!keeper_did(work, work->keeper->begin(true, &work->key, work->resources))) return false;
+    if (!work_begin_keeper(work, true)) return false;
     bool ok = true;
     EACH_HELD_CONTEXT(context) {
         ok = work_enter(work, context) && save_one(work);
         if (!(ok &= work_leave(work))) break;
     }
-    return keeper_did(work, work->keeper->end(ok)) && ok;
+    return keeper_did(work, work_end_keeper(work, ok)) && ok;
 }
 
 bool save(struct work *work) { return save_each(work, save_context); }

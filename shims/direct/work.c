@@ -2,6 +2,7 @@
 
 #include "base/codec.h"
 #include "base/digest.h"
+#include "record/recorder.h"
 
 const char service_thread[1];
 
@@ -145,4 +146,24 @@ bool survey(struct work *work, struct moves moves, bool size_up) {
                           size_up))
             return false;
     return true;
+}
+
+void work_record_store(const struct work *work, uint64_t began_ns) {
+    if (work->marks & FLAG_STORE)
+        record_step((struct step_record){STEP_STORE, began_ns, .marks = work->marks});
+}
+
+bool work_begin_keeper(struct work *work, bool writing) {
+    uint64_t began = now_ns();
+    if (!work->keeper->locate) work->marks |= FLAG_STORE;
+    const char *why_not = work->keeper->begin(writing, &work->key, work->resources);
+    work_record_store(work, began);
+    return keeper_did(work, why_not);
+}
+
+const char *work_end_keeper(struct work *work, bool complete) {
+    uint64_t began = now_ns();
+    const char *why_not = work->keeper->end(complete);
+    work_record_store(work, began);
+    return why_not;
 }

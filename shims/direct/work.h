@@ -99,3 +99,8 @@ bool survey(struct work *work, struct moves moves, bool size_up);
 
 /* Starts a kernel of 256 threads a block. */
 bool launch(struct work *work, void *kernel, unsigned width, unsigned height, void **arguments);
+
+/* The keeper's `begin` and `end`. With a store, these and the steps between are recorded as its. */
+bool work_begin_keeper(struct work *work, bool writing);
+const char *work_end_keeper(struct work *work, bool complete);
+void work_record_store(const struct work *work, uint64_t began_ns);

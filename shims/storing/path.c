@@ -6,17 +6,25 @@
 #include "control/order.h"
 #include "direct/path.h"
 #include "keepers/store.h"
+#include "record/recorder.h"
 #include "store/folder.h"
 #include "store/image.h"
 #include "store/trouble.h"
 #include "storing/staged.h"
+
+static bool recorded(bool (*move)(const struct resources *), const struct step *step) {
+    struct step_record record = {STEP_STORE, now_ns(), .marks = FLAG_STORE};
+    record.failed = !move(&step->resources);
+    record_step(record);
+    return !record.failed;
+}
 
 static void before(struct step *step) {
     trouble_clear();
     /* While the state is unknown, a toggle that restores is shown to us as a checkpoint. */
     bool may_restore = step->action == ACTION_RESTORE ||
                        (step->action == ACTION_CHECKPOINT && step->state == STATE_UNKNOWN);
-    if (may_restore && !staged_recall(&step->resources)) {
+    if (may_restore && staged_away() && !recorded(staged_recall, step)) {
         step->answered = true;
         step->result = RESULT_OPERATING_SYSTEM;
     }
@@ -26,7 +34,7 @@ static void after(struct step *step) {
     if (step->result) return;
     if (step->state == STATE_CHECKPOINTED) {
         /* If this fails, the image is whole and in memory, as it is without a store. */
-        if (*image_folder()) staged_evict(&step->resources);
+        if (*image_folder()) recorded(staged_evict, step);
     } else if (step->action != ACTION_LOCK && !direct_is_away() && !staged_away()) {
         image_release();
         keeper_reads_through_cache = false;

@@ -42,6 +42,7 @@ class Step(IntEnum):
     UNSHARE = 9  # recalling exports from their importers, and giving up imports
     EXPORT = 10
     IMPORT = 11
+    STORE = 12  # a store's work beside transfers: finding chunks, syncing, the staging buffer
 
 
 class Flag(IntFlag):
@@ -53,6 +54,7 @@ class Flag(IntFlag):
     ACCELERATED = 32  # done by the shim in the driver's place
     REUSED = 64  # the staging buffer was already faulted in
     TO_STAGING = 128  # a copy's direction
+    STORE = 256  # a step whose chunks come from a store, or go to one
 
 
 class Tag(IntEnum):

@@ -7,7 +7,7 @@ import pytest
 import ckptscope
 from ckptscope.checkpoint.shim import channel, orders
 from ckptscope.tracer.capture.reader import CaptureFile
-from ckptscope.tracer.capture.records import Kind, Record, Step
+from ckptscope.tracer.capture.records import Flag, Kind, Record, Step
 from support import standin
 from support.records import direct_order, rank_cycle, timed_capture
 from support.standin import DATA, MIB, ROOT
@@ -63,6 +63,43 @@ def test_copying_ahead_and_parking_are_phases(world, run, tmp_path):
     assert "direct_unmap" in run("show", tmp_path / "c", "--phase", "park")
     assert "Park + restore of 8.0 MiB took" in run("report", tmp_path / "c")
     assert ckptscope.explain(tmp_path / "c")[0].total_ns == phases.duration_ns[1:].sum()
+
+
+@pytest.mark.parametrize("path", ["--direct", "--fast"])
+def test_a_stores_work_is_a_part_of_its_own(world, run, tmp_path, disk, path):
+    target = world.start("trace", path, "-o", tmp_path / "c", mib=8)
+    job = ckptscope.Job([target.pid])
+    for store in (disk, None):
+        job.suspend(store=store)
+        job.resume()
+    assert target.intact() and target.finish() == 0
+    stored, plain = (
+        cycle["phases"] for cycle in run("report", tmp_path / "c", "--json")[0]["cycles"]
+    )
+    for name in ("checkpoint", "restore"):
+        parts = stored[name]["parts_ns"]
+        assert parts["store"] > 0 and sum(parts.values()) == stored[name]["duration_ns"]
+        assert "store" not in plain[name]["parts_ns"]
+        assert bool(stored[name]["direct"]) == (path == "--direct")
+    run("export", tmp_path / "c", "-o", tmp_path / "c.jsonl")
+    run("import", tmp_path / "c.jsonl", "-o", tmp_path / "back")
+    assert run("report", tmp_path / "back", "--json") == run("report", tmp_path / "c", "--json")
+
+
+def test_a_slow_store_is_blamed_for_its_transfers_and_its_syncing(tmp_path):
+    records = rank_cycle(1, 0.001, 1, (1, 900, 10, 1), apart_ms=1000)
+    step = {"pid": 1, "tid": 1, "flags": Flag.STORE, "length": 1 << 30}
+    records[3:4] = [
+        Record(Kind.STEP, request=kind, start_ns=a * 10**6, end_ns=b * 10**6, offset=moved, **step)
+        for kind, a, b, moved in [
+            (Step.TRANSFER, 1001, 1601, 1 << 30),
+            (Step.STORE, 1601, 1881, 0),
+            (Step.UNMAP, 1881, 1882, 0),
+        ]
+    ]
+    (cause,) = ckptscope.explain(timed_capture(tmp_path / "c", records))[0].causes
+    assert (cause.kind, cause.lost_ns) == ("store", 880 * 10**6)
+    assert "600.0 ms was the transfer of 1.0 GiB" in cause.evidence
 
 
 def test_copying_ahead_begins_no_cycle(tmp_path):
