@@ -1,4 +1,4 @@
-"""`pip install --no-deps` gives the operating commands in 5 MB."""
+"""`pip install --no-deps` gives the operating commands in about 5 MB."""
 
 import json
 import subprocess
@@ -34,6 +34,16 @@ def test_it_takes_under_6_mb(bare):
     files = [path for path in bare.glob("lib/*/site-packages/**/*") if path.is_file()]
     assert any(path.name == "libckptscope.so" for path in files)
     assert sum(path.stat().st_size for path in files) < 6_000_000
+
+
+def test_an_engine_finds_the_cache_plugin(world, bare):
+    python = bare / "bin" / "python"
+    find = (
+        "from importlib.metadata import entry_points as e; print(*e(name='ckptscope_cache').groups)"
+    )
+    run = [python, "-P", "-m", "ckptscope", "run", "--direct", "--cache-plugin", "--"]
+    groups = world.run([*run, python, "-c", find], check=True).stdout.split()
+    assert sorted(groups) == ["sglang.srt.plugins", "vllm.general_plugins"]
 
 
 def test_the_operating_commands_work(world, bare):

@@ -10,4 +10,3 @@
 
 FIRST_VERSION(dlsym);
 FIRST_VERSION(dlopen);
-FIRST_VERSION(dlerror);
