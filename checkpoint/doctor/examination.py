@@ -49,7 +49,7 @@ def _processes(
     for pid in pids:
         try:
             member = target.look_at(Client(pid, backend))
-            found = [*target.examine(member, gpus, setups)]
+            found = [*target.examine(member, pids, gpus, setups)]
             members.append(member)
         except ProcessLookupError:  # it ended while we looked
             continue

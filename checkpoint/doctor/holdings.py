@@ -1,6 +1,6 @@
 """What a process holds of NVIDIA's that the driver's checkpoint cannot take along."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from ckptscope.checkpoint.admission import imports
 from ckptscope.checkpoint.doctor.examined import Examined
@@ -79,8 +79,10 @@ def preemption(members: Sequence[Examined], gpus: Sequence[nvml.Gpu]) -> Iterato
             )
 
 
-def _shared(pid: int, shim: ShimStatus | None, names: set[str]) -> Iterator[Finding]:
-    if why := imports.obstacle(pid, shim, {pid, *procfs.descendants(pid)}):
+def _shared(
+    pid: int, shim: ShimStatus | None, job: Container[int], names: set[str]
+) -> Iterator[Finding]:
+    if why := imports.obstacle(pid, shim, job):
         yield blocker("shared-memory", f"{why} A checkpoint is refused.", f"{imports.REMEDY}.")
     elif shim and shim.sharing.pid:
         yield from _kept(shim.sharing)
@@ -117,10 +119,12 @@ def _left_open(descriptors: dict[int, str], maps: list[procfs.Mapping], state: s
     return ok("left-open", "No NVIDIA descriptor or mapping is left.")
 
 
-def examine(pid: int, state: str, gpus: int, shim: ShimStatus | None = None) -> Iterator[Finding]:
-    """`gpus` is how many GPUs the process uses."""
+def examine(
+    pid: int, state: str, gpus: int, shim: ShimStatus | None, job: Container[int]
+) -> Iterator[Finding]:
+    """`gpus` is how many GPUs the process uses. `job` has the pids that would be suspended."""
     descriptors, maps = procfs.descriptors(pid), procfs.mappings(pid)
     yield from _managed(maps, gpus)
     yield from _profiler(maps)
-    yield from _shared(pid, shim, {*descriptors.values(), *(m.path for m in maps)})
+    yield from _shared(pid, shim, job, {*descriptors.values(), *(m.path for m in maps)})
     yield _left_open(descriptors, maps, state)

@@ -1,7 +1,7 @@
 """What would block one CUDA process, and how long it should take."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from ckptscope.checkpoint.admission import needs
 from ckptscope.checkpoint.doctor import forecast, holdings, machine, shim
@@ -59,7 +59,7 @@ def _mig(
 
 
 def examine(
-    member: Examined, gpus: Sequence[nvml.Gpu], setups: dict[int, nvml.Setup]
+    member: Examined, job: Container[int], gpus: Sequence[nvml.Gpu], setups: dict[int, nvml.Setup]
 ) -> Iterator[Finding]:
     pid, image = member.client.pid, 0
     yield _state(member)
@@ -75,7 +75,7 @@ def examine(
     used = [gpu for gpu in gpus if gpu.uuid in held] or gpus
     yield from _mig(member, used, setups)
     yield from shim.examine(member)
-    yield from holdings.examine(pid, member.state, len(used), member.shim)
+    yield from holdings.examine(pid, member.state, len(used), member.shim, job)
     if image and not (member.shim and member.shim.direct.enabled):
         setup = setups.get(used[0].number) if used else None
         yield forecast.times(image, resources.usable_cores(pid), setup)

@@ -29,7 +29,8 @@ def _check_sharing(run: Stepper) -> None:
     shims = ranks.statuses(members, run.is_cancelled, thorough=several)
     imports.check_is_whole(shims)
     if several:
-        imports.check({member.pid: shims[member.pid] for member in run.among(State.RUNNING)})
+        on_gpu = run.among(State.RUNNING, State.LOCKED, State.PARKED)
+        imports.check({member.pid: shims[member.pid] for member in on_gpu})
 
 
 def lock_all(run: Stepper, request: Suspend) -> None:

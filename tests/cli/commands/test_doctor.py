@@ -76,7 +76,8 @@ def test_what_a_process_holds(monkeypatch):
     ]
     monkeypatch.setattr(procfs, "descriptors", lambda _: descriptors)
     monkeypatch.setattr(procfs, "mappings", lambda _: maps)
-    found = {f.check: f.detail for f in holdings.examine(os.getpid(), "checkpointed", 1)}
+    findings = holdings.examine(os.getpid(), "checkpointed", 1, None, [os.getpid()])
+    found = {f.check: f.detail for f in findings}
     assert "holds 3 (/dev/nvidiactl), a mapping of /dev/nvidia-uvm." in found["left-open"]
     assert "64.0 MiB" in found["managed-memory"] and "cuda.shm" in found["shared-memory"]
     assert "torch.profiler" in found["profiler"] and "torch.profiler" in MEANINGS[801].cause

@@ -60,6 +60,30 @@ def test_another_job_on_the_direct_path_is_no_outsider(card):
     assert check_shared(ours) and check_shared(theirs)
 
 
+def test_a_member_that_is_locked_already_is_no_outsider(world):
+    ranks = Ranks(world, DIRECT, DIRECT, ())
+    views = ranks.share("descriptor", *ranks[:2])
+    world.ckptscope("lock", "--pid", ranks[1].pid)
+    for verb in ("suspend", "resume"):
+        world.ckptscope(verb, *pids(ranks))
+    check_shared(views)
+
+
+def test_the_doctor_and_a_suspend_agree_on_a_launcher_with_several_workers(world, tmp_path):
+    launcher = f"""
+        : > {tmp_path}/sibling
+        (echo 'allocate(4)'; sleep 100) | "$@" > {tmp_path}/sibling &
+        until [ "$(wc -l < {tmp_path}/sibling)" = 2 ]; do sleep 0.05; done
+        "$@"; exit
+    """
+    owner, importer = ranks = Ranks(world, ("sh", "-c", launcher, "sh"), ())
+    ranks.share("descriptor", *ranks)
+    root, cause = ["--pid", owner.popen.pid], f"Process {importer.pid}, outside the job"
+    assert cause in world.ckptscope("suspend", *root, "--tree", status=1).stderr
+    findings = json.loads(world.ckptscope("doctor", *root, "--json", status=1).stdout)
+    assert owner.pid in [each["pid"] for each in findings if cause in each["detail"]]
+
+
 @pytest.mark.parametrize("blind", ["host", "host-pids"])
 def test_an_outsider_that_the_kernel_module_does_not_show(world, blind):
     ranks = Ranks(world, DIRECT, ())
