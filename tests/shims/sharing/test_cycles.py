@@ -5,7 +5,7 @@ import pytest
 from ckptscope import Job
 from support.direct import PATTERN
 from support.guard import c_api, toggle
-from support.operating import pids
+from support.operating import pids, states
 from support.sharing import APIS, DIRECT, Ranks, check_shared, close, free
 from support.standin import MIB, wait_for
 
@@ -200,6 +200,8 @@ def test_a_failed_call_at_any_point_loses_nothing(world, no_real_gpu):
             world.faults(f"fail-call-{name};", pid=ranks[0].pid)
             for rank in ranks:
                 call(rank, *actions)
+        if name in ("cuMemImportFromShareableHandle", "cuMemMap", "cuMemSetAccess"):
+            assert states(ranks[0]) != ["running"], name
         world.faults(pid=ranks[0].pid)
         job_of(ranks).resume()
         before = [*map(check_shared, shared, before)]
