@@ -20,7 +20,8 @@ DIRECT_PARTS = {
     "transfer": (Step.TRANSFER,),
     "remap": (Step.UNMAP, Step.MAP, Step.UNSHARE, Step.EXPORT, Step.IMPORT),
 }
-ALL_PARTS = (*PARTS, *DIRECT_PARTS, "store")
+_STEP_PARTS = {**DIRECT_PARTS, "store": (Step.STORE,)}  # a store works on either path
+ALL_PARTS = (*PARTS, *_STEP_PARTS)
 MOVING = ("checkpoint", "restore")  # the phases that move data
 
 _STAGING_FLAGS = 0x8022  # private, anonymous, populate: for captures that the shim did not mark
@@ -59,7 +60,7 @@ class Breakdown:
         calls[kind == Kind.COPY] = COPY
         calls[self.is_staging & (kind == Kind.MMAP)] = MAP
         calls[self.is_staging & (kind == Kind.MUNMAP)] = UNMAP
-        for part, steps in (*DIRECT_PARTS.items(), ("store", (Step.STORE,))):
+        for part, steps in _STEP_PARTS.items():
             is_part = (kind == Kind.STEP) & np.isin(self.rows["request"], steps)
             calls[is_part] = ALL_PARTS.index(part)
         parts = np.full(2 * len(kind) + 1, REST)
@@ -74,8 +75,11 @@ class Breakdown:
         """They add up to the phase's duration."""
         edges, parts = self.timeline
         lengths = np.diff(edges)
-        has_store = (self.rows["flags"] & Flag.STORE).any()
-        names = (*PARTS, *(DIRECT_PARTS if len(self.steps) else ()), *("store",) * bool(has_store))
+        names = [*PARTS]
+        if len(self.steps):
+            names += DIRECT_PARTS
+        if (self.rows["flags"] & Flag.STORE).any():
+            names.append("store")
         return {name: int(lengths[parts == ALL_PARTS.index(name)].sum()) for name in names}
 
     @cached_property

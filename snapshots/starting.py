@@ -37,7 +37,6 @@ from ckptscope.store.progress import Progress, Steps, threads, watching
 from ckptscope.store.record import SnapshotRecord
 
 _SAMPLE = 100
-
 _MEND = "Copy the store again, or save the snapshot anew."
 
 

@@ -149,13 +149,13 @@ def _stalls(scene: Scene) -> Suspect:
 
 
 def _rate(costs: Costs) -> float:
-    return costs.copied_bytes * 1e9 / max(costs.ns[Cost.COPY], 1)
+    return costs.flow_bytes * 1e9 / max(costs.ns[Cost.COPY], 1)
 
 
 def _copy(scene: Scene) -> Suspect:
-    moved, threads = scene.costs.copied_bytes, scene.costs.threads[1]
-    if scene.siblings and moved > 1.2 * scene.usual(lambda costs: costs.copied_bytes):
-        against = scene.against(lambda costs: costs.copied_bytes, text.size)
+    moved, threads = scene.costs.flow_bytes, scene.costs.threads[1]
+    if scene.siblings and moved > 1.2 * scene.usual(lambda costs: costs.flow_bytes):
+        against = scene.against(lambda costs: costs.flow_bytes, text.size)
         return Suspect("more_data", f"The {scene.name} moved {text.size(moved)}{against}.")
     evidence = f"The {scene.name} copied at {text.rate(_rate(scene.costs))} on {_threads(threads)}"
     if scene.siblings:

@@ -52,7 +52,12 @@ class Costs:
     calls: dict[str, Calls]
     threads: tuple[int, int]  # the fewest and the most that shared a whole chunk
     longest_gap_ns: int  # of those in `Cost.REST`
-    copied_bytes: int  # in `Cost.COPY`
+    stored_bytes: int  # that crossed the link in `Cost.STORE`
+
+    @property
+    def flow_bytes(self) -> int:
+        """Return what crossed the link in `Cost.COPY` and `Cost.STALLS`."""
+        return self.phase.link_bytes - self.stored_bytes
 
 
 def _durations(rows: Rows) -> Integers:
@@ -125,6 +130,7 @@ def costs_of(phase: Breakdown, namer: Namer, holds_lock: bool) -> Costs:
     gaps = np.diff(edges)[::2] * (kinds[::2] == REST)
     transfers = phase.steps[phase.steps["request"] == Step.TRANSFER]
     stored_ns = parts["transfer"] if (transfers["flags"] & Flag.STORE).any() else 0
+    stored_bytes = phase.direct.moved if stored_ns else 0
     transfers = transfers[:0] if stored_ns else transfers
     both = _staging_stalls(phase), _stalls(_durations(transfers), transfers["offset"].astype(int))
     flow_ns = parts["copy"] + parts["dma_wait"] + parts.get("transfer", 0) - stored_ns
@@ -142,7 +148,6 @@ def costs_of(phase: Breakdown, namer: Namer, holds_lock: bool) -> Costs:
         Cost.CALLS: sum(each.total_ns for each in calls.values()),
         Cost.REST: parts["rest"] - calls_in_rest_ns - kernel_ns,
     }
-    moved = 0 if stored_ns else phase.direct.moved
-    larger_flow = transfers if moved > phase.copied_bytes else phase.copies
-    copied = phase.link_bytes - phase.direct.moved + moved
-    return Costs(phase, ns, max(both), calls, _threads(larger_flow), int(gaps.max()), copied)
+    is_mostly_direct = phase.direct.moved - stored_bytes > phase.copied_bytes
+    threads = _threads(transfers if is_mostly_direct else phase.copies)
+    return Costs(phase, ns, max(both), calls, threads, int(gaps.max()), stored_bytes)

@@ -123,11 +123,11 @@ class Explainer:
             return spent_ns if recorded and costs.longest_gap_ns > LONG_NS else 0
         link = self._found.ceiling("pinned", costs.phase.phase.name)
         if cost == Cost.STORE and link:
-            return max(0, spent_ns - (costs.phase.link_bytes - costs.copied_bytes) * 1e9 / link)
+            return max(0, spent_ns - costs.stored_bytes * 1e9 / link)
         if cost != Cost.COPY:
             return spent_ns
         if link:
-            ideal_ns = costs.copied_bytes * 1e9 / link
+            ideal_ns = costs.flow_bytes * 1e9 / link
             return spent_ns - ideal_ns if ideal_ns < NEAR_THE_LINK * spent_ns else 0
         return spent_ns * max(0, 1 - costs.threads[1] / ENOUGH_THREADS)
 

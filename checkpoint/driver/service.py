@@ -19,8 +19,7 @@ class ServiceThread(NamedTuple):
     read_fd: int
 
 
-_MOST_REMEMBERED = 4096
-_last_found: dict[int, int] = {}  # by pid, since an engine has hundreds of threads to go through
+_last_found = procfs.Hints()  # by pid, since an engine has hundreds of threads to go through
 
 
 def _if_service_thread(pid: int, tid: int) -> ServiceThread | None:
@@ -34,8 +33,6 @@ def find_service_thread(pid: int) -> ServiceThread | None:
         return found
     for tid in procfs.threads(pid):
         if found := _if_service_thread(pid, tid):
-            if len(_last_found) >= _MOST_REMEMBERED:
-                _last_found.clear()
             _last_found[pid] = tid
             return found
     return None

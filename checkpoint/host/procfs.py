@@ -8,11 +8,24 @@ import os
 from ckptscope.checkpoint.errors import NoProcess
 from ckptscope.checkpoint.host.cheap_typing import NamedTuple
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 _PF_EXITING = 4
 _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-_MOST_REMEMBERED = 4096
 
-_last_seen_at: dict[tuple[int, str], str] = {}  # a pid and a name, to a link in `map_files`
+
+class Hints(dict[object, "Any"]):
+    """Where in /proc something was last found, to look there first. It forgets all when full."""
+
+    def __setitem__(self, key: object, place: object) -> None:
+        if len(self) >= 4096:
+            self.clear()
+        super().__setitem__(key, place)
+
+
+_links = Hints()  # in `map_files`, by pid and name
 
 
 class Stat(NamedTuple):
@@ -127,13 +140,14 @@ def threads(pid: int) -> list[int]:
     return _numbers_in(f"/proc/{pid}/task")
 
 
+def _mapping(line: str) -> Mapping:
+    span, permissions, _, _, _, *path = line.split(None, 5)
+    start, end = (int(address, 16) for address in span.split("-"))
+    return Mapping(start, end, permissions, "".join(path))
+
+
 def mappings(pid: int) -> list[Mapping]:
-    found = []
-    for line in lines(f"/proc/{pid}/maps"):
-        span, permissions, _, _, _, *path = line.split(None, 5)
-        start, end = (int(address, 16) for address in span.split("-"))
-        found.append(Mapping(start, end, permissions, "".join(path)))
-    return found
+    return [_mapping(line) for line in lines(f"/proc/{pid}/maps")]
 
 
 def mapped_file(pid: int, name: str) -> str | None:
@@ -142,19 +156,17 @@ def mapped_file(pid: int, name: str) -> str | None:
     An engine's maps take milliseconds to read, so we first look where the file was the last time.
     """
     try:
-        if name in (path := os.readlink(_last_seen_at[pid, name])):
+        link: str = _links[pid, name]
+        if name in (path := os.readlink(link)):
             return path
     except (KeyError, OSError):
         pass
     maps = read(f"/proc/{pid}/maps")
     if (at := maps.find(name)) < 0:
         return None
-    span, *_, path = maps[maps.rfind("\n", 0, at) + 1 : maps.find("\n", at)].split(None, 5)
-    if len(_last_seen_at) >= _MOST_REMEMBERED:
-        _last_seen_at.clear()
-    start, end = (int(address, 16) for address in span.split("-"))
-    _last_seen_at[pid, name] = f"/proc/{pid}/map_files/{start:x}-{end:x}"
-    return path
+    found = _mapping(maps[maps.rfind("\n", 0, at) + 1 : maps.find("\n", at)])
+    _links[pid, name] = f"/proc/{pid}/map_files/{found.start:x}-{found.end:x}"
+    return found.path
 
 
 def descriptors(pid: int) -> dict[int, str]:

@@ -48,11 +48,15 @@ def choose(model: Model, environment: Mapping[str, str], file: Path) -> KeySetup
     return KeySetup(key, words=(f"--api-key={key}",))
 
 
+def _config_files(words: Sequence[str]) -> list[str]:
+    files = [word.partition("=")[2] for word in words if word.startswith("--config=")]
+    return files + [second for first, second in pairwise([*words, ""]) if first == "--config"]
+
+
 def _can_add_config(words: Sequence[str]) -> bool:
     """The engines take only one. With it, `vllm serve` wants its model named first."""
-    has_own = any(word.partition("=")[0] == "--config" for word in words)
     after_serve = [second for first, second in pairwise(words) if first == "serve"]
-    return not has_own and not any(
+    return not _config_files(words) and not any(
         word.startswith("-") and not word.startswith("--model") for word in after_serve
     )
 
@@ -60,8 +64,6 @@ def _can_add_config(words: Sequence[str]) -> bool:
 def _has_own_key(engine: Engine, model: Model, environment: Mapping[str, str]) -> bool:
     if environment.get(engine.key_variable or "") or any(map(_KEY_FLAG.match, model.cmd)):
         return True
-    files = [word.partition("=")[2] for word in model.cmd if word.startswith("--config=")]
-    files += [model.cmd[at + 1] for at, word in enumerate(model.cmd[:-1]) if word == "--config"]
-    paths = [Path(model.cwd, file) for file in files]
+    paths = [Path(model.cwd, file) for file in _config_files(model.cmd)]
     readable = (path for path in paths if path.is_file() and os.access(path, os.R_OK))
     return any(re.search(rb"(?m)^api[-_]key\s*:", path.read_bytes()) for path in readable)
