@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ckptscope.checkpoint.driver.client import Client
-from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.driver.state import ON_GPU, State
 from ckptscope.checkpoint.shim.status import ShimStatus
 
 
@@ -14,4 +14,4 @@ class Examined(NamedTuple):
 
     @property
     def is_on_gpu(self) -> bool:
-        return self.state in (State.RUNNING, State.LOCKED, State.PARKED)
+        return self.state in ON_GPU

@@ -41,3 +41,6 @@ class State(StrEnum):
     def is_passing(self) -> bool:
         """Whether the process is in the middle of a step, so that its state is about to change."""
         return self in (State.LOCKING, State.CHECKPOINTING, State.RESTORING, State.BUSY)
+
+
+ON_GPU = (State.RUNNING, State.LOCKED, State.PARKED)  # its context is there

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ckptscope.checkpoint.driver.state import State
+from ckptscope.checkpoint.driver.state import ON_GPU, State
 from ckptscope.checkpoint.transition import ranks, steps
 from ckptscope.checkpoint.transition.member import Member
 from ckptscope.checkpoint.transition.requests import Resume, Suspend
@@ -29,8 +29,7 @@ def _check_sharing(run: Stepper) -> None:
     shims = ranks.statuses(members, run.is_cancelled, thorough=several)
     imports.check_is_whole(shims)
     if several:
-        on_gpu = run.among(State.RUNNING, State.LOCKED, State.PARKED)
-        imports.check({member.pid: shims[member.pid] for member in on_gpu})
+        imports.check({member.pid: shims[member.pid] for member in run.among(*ON_GPU)})
 
 
 def lock_all(run: Stepper, request: Suspend) -> None:
@@ -40,8 +39,8 @@ def lock_all(run: Stepper, request: Suspend) -> None:
         member.movable_bytes = steps.check_can_park(member.client, request.free is not None)
 
     if request.keep_context:
-        run.run("query", run.among(State.RUNNING, State.LOCKED, State.PARKED), measure)
-    elif run.among(State.RUNNING, State.LOCKED, State.PARKED):
+        run.run("query", run.among(*ON_GPU), measure)
+    elif run.among(*ON_GPU):
         _check_sharing(run)
     if request.store:
         run.choose_store(run.members, request.store)
