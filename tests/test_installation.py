@@ -30,10 +30,10 @@ def bare(tmp_path_factory):
     return folder
 
 
-def test_it_takes_under_6_mb(bare):
+def test_it_takes_about_5_mb(bare):
     files = [path for path in bare.glob("lib/*/site-packages/**/*") if path.is_file()]
     assert any(path.name == "libckptscope.so" for path in files)
-    assert sum(path.stat().st_size for path in files) < 6_000_000
+    assert sum(path.stat().st_size for path in files) < 5_500_000
 
 
 def test_an_engine_finds_the_cache_plugin(world, bare):
