@@ -53,17 +53,17 @@ def _folder_bytes(path: Path) -> int:
     return 0
 
 
-def _member(folder: Folder, pid: int, pin: str, draft: Path) -> SavedProcess:
+def _member(folder: Folder, pid: int, pin: str, draft: Path, need: needs.Need) -> SavedProcess:
     if not pin:
-        return SavedProcess(pid, "")
+        return SavedProcess(pid, "", has_image=not need.empty)
     member = SavedProcess(pid, f"manifest-{pid}")
     shutil.copyfile(folder.images / pin, draft / member.manifest)
     return member
 
 
-def _gpu_bytes(clients: Sequence[Client]) -> Counter[str]:
+def _needs(clients: Sequence[Client]) -> dict[int, needs.Need]:
     gpus = nvml.gpus()
-    return sum((Counter(needs.of(client, gpus).held) for client in clients), Counter())
+    return {client.pid: needs.of(client, gpus) for client in clients}
 
 
 def _needed_files(draft: Path, held: own_files.Survey) -> dict[str, os.stat_result]:
@@ -165,8 +165,10 @@ def _save(folder: Folder, name: str, root: int, options: SaveOptions, progress: 
         draft = stack.enter_context(folder.draft())
 
         pinned = _put_on_disk(transition, stored, progress)
-        members = [_member(folder, pid, pinned.get(pid, ""), draft) for pid in pids]
-        here, command = machine.describe(_gpu_bytes(clients)), procfs.command_line(root)
+        need_of = _needs(clients)
+        members = [_member(folder, pid, pinned.get(pid, ""), draft, need_of[pid]) for pid in pids]
+        gpu_bytes = sum((Counter(need.held) for need in need_of.values()), Counter[str]())
+        here, command = machine.describe(gpu_bytes), procfs.command_line(root)
         with (
             watching("Saving the processes", lambda: _folder_bytes(draft), progress),
             ExitStack() as quiet,

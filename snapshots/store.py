@@ -181,7 +181,7 @@ class Store:
             gpu_bytes=sum(gpu.held_bytes for gpu in found.machine.gpus),
             stored_bytes=chunk_bytes + sum(part.size for part in found.parts),
             chunk_bytes=chunk_bytes,
-            accelerated=all(member.manifest for member in found.members),
+            accelerated=all(member.manifest for member in found.members if member.has_image),
             notes=tuple(found.notes),
             mismatch=machine.mismatch(found.machine),
         )

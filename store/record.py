@@ -40,6 +40,7 @@ class SavedProcess(NamedTuple):
 
     pid: int
     manifest: str  # the name of that part; empty if its image is in CRIU's files
+    has_image: bool = True  # a process without a context has none
 
 
 class OwnFile(NamedTuple):

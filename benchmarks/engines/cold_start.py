@@ -37,6 +37,7 @@ from ckptscope.text import size
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from criu_cold_start import disk_seconds, evict, on_disk
 
+READS_IN_FLIGHT = 64
 CKPTSCOPE = (sys.executable, "-m", "ckptscope")
 # The same command, but CRIU restores all of the memory itself.
 CRIU_ALONE = (
@@ -141,9 +142,9 @@ class Bench:
 
     def cold(self) -> None:
         evict(self.store)
-        seconds = {count: round(disk_seconds(self.store, count), 2) for count in (16, 64)}
-        self.say(f"the disk alone, for {size(on_disk(self.store))}, by reads in flight: {seconds}")
-        self.starts("from a cold disk", 2, cold=True)
+        seconds = disk_seconds(self.store, READS_IN_FLIGHT)
+        self.say(f"the disk alone reads its {size(on_disk(self.store))} in {seconds:.2f} s")
+        self.starts("from a cold disk", 1, cold=True)
 
     def replicas(self) -> None:
         with self.replica() as (first, _), self.replica() as (second, _):

@@ -35,6 +35,7 @@ OFFLINE = {
     **dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), "127.0.0.1"),
     **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
 }
+_ANSWER_SEED = 1 << 62
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -97,9 +98,12 @@ class Client:
         return times[:-1]
 
     def answer(self) -> Any:
-        """Return the tokens and probabilities for a fixed prompt, once the prefix cache has it."""
+        """Return the tokens and probabilities for a fixed prompt, once the prefix cache has it.
+
+        No other prompt may begin like it. A prefix that was worked out apart is rounded otherwise.
+        """
         for _ in range(3):
-            choice = self.complete(prompt(0, 300), 16, logprobs=1)["choices"][0]
+            choice = self.complete(prompt(_ANSWER_SEED, 300), 16, logprobs=1)["choices"][0]
         return choice["text"], choice["logprobs"]["token_logprobs"]
 
     def cached_tokens(self, tokens: Sequence[int]) -> int:

@@ -51,6 +51,18 @@ def show(label: str, seconds: Sequence[float]) -> None:
     )
 
 
+def sleep_in_turn(engines: Sequence[Engine]) -> None:
+    seconds = []
+    for number in range(SWAPS + 3):
+        coming, leaving = engines[number % 2], engines[1 - number % 2]
+        leaving.use_cache(CHANGED_GIB, seed=number + 1)
+        began = time.perf_counter()
+        leaving.post("/sleep?level=1").close()
+        coming.post("/wake_up").close()
+        seconds.append(time.perf_counter() - began + first_token(coming, number))
+    show("vLLM's sleep mode, at 55%", seconds[2:])  # a server's first sleep takes seconds
+
+
 def sleep_mode(folder: Path) -> None:
     how: Any = {"under": (), "flags": ["--enable-sleep-mode"], "env": {"VLLM_SERVER_DEV_MODE": "1"}}
     with ExitStack() as stack:
@@ -61,15 +73,7 @@ def sleep_mode(folder: Path) -> None:
             engine = Engine("vllm", folder / name, cache_gib(0.55), **how)
             engines.append(stack.enter_context(closing(engine)))
             engine.await_first_token()
-        seconds = []
-        for number in range(SWAPS + 2):
-            coming, leaving = engines[number % 2], engines[1 - number % 2]
-            leaving.use_cache(CHANGED_GIB, seed=number + 1)
-            began = time.perf_counter()
-            leaving.post("/sleep?level=1").close()
-            coming.post("/wake_up").close()
-            seconds.append(time.perf_counter() - began + first_token(coming, number))
-    show("vLLM's sleep mode, at 55%", seconds[2:])  # a server's first sleep takes seconds
+        sleep_in_turn(engines)
 
 
 class Gateway:
@@ -140,6 +144,8 @@ class Pair:
         print(f"{label}: the first two took {seconds[0]:.3f} and {seconds[1]:.3f} s")
         for side, client in enumerate(self.clients):
             show(f"    later, to {client.name}", seconds[2 + side :: 2])
+        running, seeds = self.clients[1], range(100 * self.number, 100 * self.number + SWAPS)
+        show(f"    {running.name} with no swap", [first_token(running, seed) for seed in seeds])
         for event in self.gateway.events("swap")[-4:]:
             print("   ", *(event[key] for key in ("model", "to", "seconds", "steps", "bytes")))
         hosts = (self.gateway.row(client.name)["host_bytes"] / 2**30 for client in self.clients)

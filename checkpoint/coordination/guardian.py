@@ -3,6 +3,9 @@
 A guardian is a shell in a session of its own, which waits on a pipe called the lifeline. That costs
 about a millisecond. If the lifeline closes without a word, the shell becomes Python, reads the
 function's name and arguments from a file in memory, and calls it.
+
+A program that cannot spare that millisecond keeps some guardians ready. What such a spare could not
+inherit is sent to a socket, its mailbox, where descriptors stay open without being read.
 """
 
 from __future__ import annotations
@@ -23,9 +26,11 @@ from ckptscope.checkpoint.host.log import WARNING, log
 _SHELL = "/bin/sh"
 _WAIT = 'trap "" HUP INT QUIT TERM; read -r word || exec "$@"'
 _DISMISSAL = b"\n"
+_MOST_MAILED = 253  # descriptors, in one message
 
 _enclosing: ContextVar[tuple[Guardian, ...]] = ContextVar("guardians", default=())
 _on_duty: set[Guardian] = set()
+_spares: list[Guardian] = []
 
 
 class Guardian:
@@ -41,7 +46,7 @@ class Guardian:
             function if isinstance(function, str) else f"{function.__module__}:{function.__name__}"
         )
         self._call = (*name.split(":"), *arguments)
-        self.lifeline = self._journal = self._pid = -1
+        self.lifeline = self._journal = self._pid = self._mailbox = -1
 
     def __enter__(self) -> Guardian:
         self._outer = _enclosing.get()
@@ -55,11 +60,7 @@ class Guardian:
 
     def __exit__(self, *_: object) -> None:
         _enclosing.set(self._outer)
-        if self.lifeline >= 0:
-            with suppress(BrokenPipeError):
-                os.write(self.lifeline, _DISMISSAL)
-            self._close()
-            self._reap()
+        self._dismiss()
 
     def add(self, argument: object) -> None:
         """Append an argument to the call. Any thread may do so."""
@@ -76,21 +77,55 @@ class Guardian:
         return True
 
     def _start(self) -> None:
-        self._journal = _new_journal()
         holds = hold.in_force()
         outer = [guardian.lifeline for guardian in self._outer if guardian.lifeline >= 0]
-        for line in ([(each.pid, each.fd, each.token) for each in holds], outer, *self._call):
-            self.add(line)
+        shared = [*(each.fd for each in holds), *outer]
+        if not self._take_spare(shared):
+            self._launch(shared, is_mailbox=False)
+        self.add(([(each.pid, each.token) for each in holds], self._call))
+
+    def _launch(self, inherited: list[int], is_mailbox: bool) -> None:
+        self._journal = _new_journal()
+        self.add((inherited, is_mailbox))
         theirs, self.lifeline = os.pipe()
         _on_duty.add(self)
         try:
-            self._pid = _spawn(theirs, self._journal, [*(each.fd for each in holds), *outer])
+            self._pid = _spawn(theirs, self._journal, inherited)
         finally:
             os.close(theirs)
 
+    def _take_spare(self, shared: list[int]) -> bool:
+        if not _spares or len(shared) > _MOST_MAILED:
+            return False
+        import socket
+
+        try:
+            spare = _spares.pop()
+        except IndexError:  # another thread was quicker
+            return False
+        fd, spare._mailbox = spare._mailbox, -1
+        try:
+            with socket.socket(fileno=fd) as mailbox:
+                socket.send_fds(mailbox, [b"."], shared)
+        except OSError:  # somebody has killed it
+            spare._dismiss()
+            return False
+        self.lifeline, self._journal, self._pid = spare.lifeline, spare._journal, spare._pid
+        _on_duty.add(self)
+        _on_duty.discard(spare)
+        return True
+
+    def _dismiss(self) -> None:
+        if self.lifeline >= 0:
+            with suppress(BrokenPipeError):
+                os.write(self.lifeline, _DISMISSAL)
+            self._close()
+            self._reap()
+
     def _close(self) -> None:
         _on_duty.discard(self)
-        fds, self.lifeline, self._journal = (self.lifeline, self._journal), -1, -1
+        fds = (self.lifeline, self._journal, self._mailbox)
+        self.lifeline = self._journal = self._mailbox = -1
         for fd in fds:
             if fd >= 0:
                 os.close(fd)
@@ -98,6 +133,25 @@ class Guardian:
     def _reap(self) -> None:
         with suppress(ChildProcessError):  # the program may reap every child itself
             os.waitpid(self._pid, 0)
+
+
+def keep_ready(count: int) -> None:
+    """Start or dismiss spares until there are that many. Call it on one thread at a time."""
+    import socket
+
+    with suppress(IndexError):  # other threads may take them meanwhile
+        while len(_spares) > count:
+            _spares.pop()._dismiss()
+    for _ in range(count - len(_spares)):
+        spare = Guardian(":")
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                spare._mailbox = ours.detach()
+                spare._launch([theirs.fileno()], is_mailbox=True)
+        except OSError:  # it is then started when it is needed
+            return spare._close()
+        _spares.append(spare)
 
 
 def _new_journal() -> int:
@@ -142,6 +196,7 @@ def _spawn(lifeline: int, journal: int, inherited: list[int]) -> int:
 
 
 def _close_in_forked_child() -> None:
+    _spares.clear()
     for guardian in [*_on_duty]:
         guardian._close()
 
@@ -158,14 +213,22 @@ def _take_over() -> None:
     from ckptscope.checkpoint.host import procfs
 
     lines = os.pread(1, os.fstat(1).st_size, 0).decode().split("\n")[:-1]
-    holds, lifelines, module, name, *arguments = map(literal_eval, lines)
+    if len(lines) < 2:  # it was given no duty
+        return
+    (shared, is_mailbox), (holds, call), *added = map(literal_eval, lines)
+    if is_mailbox:
+        import socket
+
+        with socket.socket(fileno=shared[0]) as mailbox:
+            shared = socket.recv_fds(mailbox, 1, _MOST_MAILED)[1]
     os.dup2(2, 1)
-    for fd in {*procfs.numbered("/proc/self/fd")} - {0, 1, 2, *lifelines, *(h[1] for h in holds)}:
+    for fd in {*procfs.numbered("/proc/self/fd")} - {0, 1, 2, *shared}:
         with suppress(OSError):  # the client's own, which may be somebody's pipe
             os.close(fd)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    hold.adopt(hold.Hold(*each) for each in holds)
-    getattr(import_module(module), name)(*arguments)
+    hold.adopt(hold.Hold(pid, fd, token) for (pid, token), fd in zip(holds, shared, strict=False))
+    module, name, *arguments = call
+    getattr(import_module(module), name)(*arguments, *added)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
+from ckptscope.checkpoint.coordination import guardian
 from ckptscope.checkpoint.host import nvml
 from ckptscope.serving.machine import gpus, moves, stopping
 from ckptscope.serving.machine.server import Server
@@ -20,6 +21,8 @@ _CHECK_S = 0.25
 _LAST_MOVE_S = 5.0  # that a move under way has left once the gateway is closing
 _UNBLOCKED_S = 2.0  # for a stuck thread to return once its server is dead
 _MEMORY_LAG_S = 10.0
+_SPARE_GUARDIANS = 3  # for a server that comes and two that make room
+_RESTOCK_AFTER_S = 0.05  # so that the request which waited for the move goes first
 
 
 class Failure(NamedTuple):
@@ -110,12 +113,20 @@ class Mover:
         self._closed_at = time.monotonic()
         await asyncio.gather(*self._tasks)
         await asyncio.gather(*map(self._stop, list(self.site.servers)))
+        self.restock()
 
     def abandon(self) -> None:
         """Leave the servers as they are, for the gateway that has taken them over."""
         self._is_abandoned = True
         for task in self._tasks:
             task.cancel()
+        self.restock()
+
+    def restock(self) -> None:
+        """Have guardians ready, so that no process is started between a request and its swap."""
+        is_over = self.site.closing.is_set() or self._is_abandoned
+        may_swap = self.site.gpus and self.servers and not is_over
+        guardian.keep_ready(_SPARE_GUARDIANS if may_swap else 0)
 
     def _wake(self) -> None:
         self._timer = None
@@ -190,6 +201,7 @@ class Mover:
             error=outcome.error,
         )
         self.plan()
+        self.loop.call_later(_RESTOCK_AFTER_S, self.restock)
 
     async def _await_memory(self, instance: Instance) -> None:
         """A GPU gives a process's memory back some time after its end. Until then, the next server

@@ -73,6 +73,7 @@ class Node:
         self._connections = Connections()
         self._preload(())
         await self._watchdog.start()
+        self._mover.restock()
         self._mover.plan()
 
     async def close(self) -> None:

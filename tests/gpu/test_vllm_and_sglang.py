@@ -76,7 +76,7 @@ def test_its_cache_is_kept_or_dropped_as_asked(gpu, engine):
         left = [Process(pid).status().direct for pid in job.pids]
         assert 3 <= sum(each.away_bytes for each in left) / 2**30 < 3.6
         dropped = sum(each.phases["checkpoint"].dropped_bytes for each in left) / 2**30
-        assert dropped > 0.9 * CACHE_GIB if drops else not dropped
+        assert dropped > 0.9 * CACHE_GIB if drops else not dropped, left
         drive(gpu, engine, "resume")
         assert (engine.cached_tokens(long) < 3900) == drops and engine.answer() == engine.expected
 

@@ -4,6 +4,7 @@ import pytest
 
 from ckptscope import Job, Refused
 from ckptscope.checkpoint.shim import cache
+from ckptscope.checkpoint.shim.plugin.ckptscope_cache import dropping
 from support.direct import Program
 from support.standin import MIB
 
@@ -58,3 +59,8 @@ def test_without_the_plugin_the_suspend_says_so_and_goes_on(world):
     program = Program(world)
     done = world.ckptscope("suspend", "--drop-cache", "--pid", program.pid)
     assert "cache plugin" in done.stderr and "checkpointed" in done.stdout
+
+
+def test_buffers_that_touch_are_marked_as_one():
+    ranges = {(10, 5), (0, 4), (15, 3), (18, 1), (20, 2)}
+    assert dropping.joined(ranges) == [(0, 4), (10, 9), (20, 2)]

@@ -70,7 +70,7 @@ def test_its_front_end_needs_no_room(world, under):
 def test_it_is_saved_and_started(card, disk):
     engine = Engine(card, "run", "--direct")
     with closing(Snapshots(card, disk)) as snapshot:
-        snapshot("save", "s", "--pid", engine.pid, "--stop")
+        assert snapshot("save", "s", "--pid", engine.pid, "--stop")["accelerated"]
         engine.popen.wait()
         snapshot.start("s")
         assert get(engine.port) == WHOLE

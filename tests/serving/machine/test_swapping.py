@@ -229,3 +229,21 @@ def test_only_what_the_newcomer_needs_leaves_while_that_comes_in(world, serve):
     assert (
         len([each for each in gateway.events("notice") if "cache plugin" in each["message"]]) == 2
     )
+
+
+def test_no_process_is_started_for_a_swap(world, serve):
+    room_for(world, 1)
+    gateway = serve({name: cuda() for name in "ab"})
+    for name in "ab":
+        gateway.chat(name)
+    gateway.settled()
+    wait_for(lambda: len(procfs.descendants(gateway.popen.pid)) == 2 + 3)
+    ready = {*procfs.descendants(gateway.popen.pid)}
+    world.faults("hold-lock")
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(gateway.chat, "a")
+        world.holding()
+        during = {*procfs.descendants(gateway.popen.pid)}
+        world.faults()
+        answer.result()
+    assert during == ready

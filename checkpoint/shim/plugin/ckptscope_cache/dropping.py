@@ -100,13 +100,24 @@ class Dropper:
 
     def _mark(self) -> int:
         self._is_dead = True
-        return sum(self._shim.ckptscope_dead(*each) for each in self._engine.ranges())
+        return sum(self._shim.ckptscope_dead(*each) for each in joined(self._engine.ranges()))
 
     def _listen(self) -> None:
         while True:
             self._shim.ckptscope_await_drop()
             self._asked_at = time.monotonic()
             self._engine.wake()
+
+
+def joined(ranges: set[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Buffers that touch become one, or the chunks that two of them share would be kept."""
+    whole: list[tuple[int, int]] = []
+    for address, length in sorted(ranges):
+        if whole and sum(whole[-1]) == address:
+            address, before = whole.pop()
+            length += before
+        whole.append((address, length))
+    return whole
 
 
 def _unexpected(error: Exception) -> str:
