@@ -196,11 +196,18 @@ def command_line(pid: int) -> list[str]:
     return read(f"/proc/{pid}/cmdline").split("\0")[:-1]
 
 
+def _kernel_threads() -> set[int]:
+    """A host has a dozen for each core. In a pid namespace, process 2 is not their parent."""
+    is_host = (parent := stat(2)) and (parent.name, parent.parent) == ("kthreadd", 0)
+    return {*map(int, read("/proc/2/task/2/children").split())} if is_host else set()
+
+
 def descendants(*roots: int) -> list[int]:
     """Parents come before their children."""
     children: dict[int, list[int]] = {}
-    for other in numbered("/proc"):
-        if found := stat(other):
+    everybody, skipped = numbered("/proc"), _kernel_threads()
+    for other in everybody:
+        if other not in skipped and (found := stat(other)):
             children.setdefault(found.parent, []).append(other)
     family = [*roots]
     for member in family:
