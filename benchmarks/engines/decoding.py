@@ -27,10 +27,10 @@ def rate(engine: Engine) -> float:
 
 
 def compare(label: str, plain: Engine, ours: Engine) -> None:
-    theirs, mine = map(
-        median, zip(*((rate(plain), rate(ours)) for _ in range(ROUNDS)), strict=True)
-    )
-    print(f"{label}: {mine:.1f} tokens a second against {theirs:.1f}, {mine / theirs - 1:+.1%}")
+    theirs, mine = zip(*((rate(plain), rate(ours)) for _ in range(ROUNDS)), strict=True)
+    shown = (f"{median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in (mine, theirs))
+    gain = median(mine) / median(theirs) - 1
+    print(f"{label}: {' against '.join(shown)} tokens a second, {gain:+.1%}", flush=True)
 
 
 def move(engine: Engine) -> None:
