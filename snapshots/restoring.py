@@ -106,6 +106,7 @@ def _begin(plan: ReplicaPlan, view: Path, new_pids: bool, is_sealed: bool) -> pr
     with ExitStack() as stack:
         provided = _streams(stack, plan.log)
         for path in plan.found.logs:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             with suppress(FileExistsError):
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         if is_sealed:

@@ -166,7 +166,8 @@ def under_load(gateway: Gateway, names: Sequence[str]) -> None:
             time.sleep(pick.expovariate(LOAD_PER_S))
     swaps, waits, own = gateway.events("swap")[known:], [], []
     for name, asked, wait in (future.result() for future in futures):
-        ours = (s for s in swaps if name == s["model"] or s["why"] == f"room for {name}")
+        ours = [s for s in swaps if (s["model"], s["to"]) == (name, "running")]
+        ours += [s for s in swaps if s["why"] == f"room for {name}"]
         during = [s["time"] - s["seconds"] for s in ours if asked < s["time"] < asked + wait]
         waits.append(wait)
         own.append(asked + wait - max(asked, min(during, default=asked)))

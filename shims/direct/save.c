@@ -74,9 +74,10 @@ static bool plan(struct work *work) {
         region->dirty = 0;
     }
     if (!sift(work, moves)) return false;
-    /* What has changed since the last time is likely to change again. */
+    /* Data that has changed since the last time is likely to change again. Not so zeros that were
+     * written to: a cache fills once, and most of it then stays as it is for long. */
     for (struct move *move = moves->each; move < moves->each + moves->count; move++)
-        move->region->dirty += move->kept->encoding != CHUNK_ABSENT;
+        move->region->dirty += move->kept->encoding >= CHUNK_RAW;
     return expect(work, moves->count);
 }
 

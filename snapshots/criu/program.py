@@ -89,6 +89,8 @@ def _failure(verb: str, printed: bytes) -> CriuFailed:
     message = "\n  ".join([f"CRIU could not {verb} the processes. It said:", *errors])
     if "Can't get 1:16 opt" in said:
         message += "\nOn Linux 6.16 and later, a program with a TCP socket needs CRIU 4.2."
+    if "Can't open cwd" in said and (gone := re.search("Can't open file (.*) on restore", said)):
+        message += f"\nThe program was working in /{printable(gone[1])}. Make that folder here."
     return (CriuNoRoom if re.search("No space left|quota exceeded", said) else CriuFailed)(message)
 
 

@@ -32,6 +32,22 @@ def test_what_it_compiled_is_carried(world, snapshot, disk, how):
     assert (cache / "kernel.so").read_text() == "what another machine compiled"
 
 
+@pytest.mark.parametrize("what", ["a log", "a socket", "a deleted file", "a file that it writes"])
+def test_the_folders_of_what_it_made_are_made_again(world, snapshot, disk, what):
+    server = Tied(world, "making", what, disk / "made")
+    snapshot("save", "a", "-p", server.pid, "--stop")
+    shutil.rmtree(disk / "made")
+    assert get(snapshot.beside("a", server)) == "intact"
+
+
+def test_a_working_folder_that_is_gone_is_named(world, snapshot, disk):
+    server = Tied(world, "making", "its working folder", disk / "made")
+    snapshot("save", "a", "-p", server.pid, "--stop")
+    shutil.rmtree(disk / "made")
+    done = world.ckptscope("snapshot", "start", "a", "--store", snapshot.path, status=1)
+    assert f"{disk}/made/inner" in done.stderr and "Make that folder" in done.stderr
+
+
 def test_weights_that_were_read_and_closed_are_not_needed(world, snapshot, disk):
     for name, text in {"weights": "old", "engine.py": "VERSION = 1"}.items():
         (disk / name).write_text(text)

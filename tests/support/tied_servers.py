@@ -252,6 +252,22 @@ def compiling(folder):
     return lambda _: f"{check()} {kernel()}"
 
 
+def making(what, folder):
+    """Holds something in a folder that it has made, and that another machine would lack."""
+    path, check = Path(folder, "inner", "it"), use_gpu()
+    path.parent.mkdir(parents=True)
+    if what == "a socket":
+        (held := socket.socket(socket.AF_UNIX)).bind(str(path))
+        held.listen()
+    elif what == "its working folder":
+        held = os.chdir(path.parent)
+    else:
+        held = path.open("a" if what == "a log" else "w+")
+    if what == "a deleted file":
+        path.unlink()
+    return lambda _, held=held: check()
+
+
 def completing(how="alike"):
     """Speaks enough of OpenAI's API. Its replicas' tokens are `alike`, or not."""
     use_gpu()

@@ -57,6 +57,15 @@ def test_what_keeps_changing_is_soon_left_on_the_gpu(world):
     assert program("cuda.standin_streams_created()") == 1
 
 
+def test_the_part_of_a_filled_cache_that_the_host_has_leaves_again(world):
+    program = Program(world, keep=1)
+    cache = program("allocate(32, 'zeros')")
+    program.order(COPY_AHEAD=1)
+    program(f"fill({cache}, 'random')")
+    assert [park(program, 8)[0].moved_bytes for _ in range(3)] == [8 * MIB, 0, 0]
+    assert program.order().host_bytes == 8 * MIB
+
+
 def test_copying_a_part_ahead_spares_the_park_all_writing(world):
     program = Program(world, keep=1)
     program("allocate(24)")
