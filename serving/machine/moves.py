@@ -68,7 +68,8 @@ def _make(server: Server, move: Move) -> Outcome:
         return swapping.resume(server, move.overlaps)
     try:
         is_in_part = move.holds is not None and move.holds > move.instance.context
-        return swapping.suspend(server, move.target, move.holds if is_in_part else None)
+        holds = move.holds if is_in_part else None
+        return swapping.suspend(server, move.target, holds, move.is_awaited)
     except NotCuda:
         if server.tier < Tier.RUNNING:
             raise

@@ -6,12 +6,27 @@ from ckptscope.checkpoint.errors import Refused
 from ckptscope.checkpoint.job import Job
 from ckptscope.checkpoint.shim import orders
 from ckptscope.checkpoint.shim.status import ShimStatus
+from ckptscope.serving.machine import gpus
 from ckptscope.serving.machine.server import Server
 from ckptscope.serving.scheduling.state import Pieces
+
+# Each stage costs about 10 ms, which the newcomer's transfer of the one before should cover.
+_STAGES_IN_A_CARD, _MOST_STAGES = 32, 8
 
 
 def gpu_count(server: Server) -> int:
     return max(1, len(server.record.gpus)) if server.record else 1
+
+
+def stages(server: Server, away: int, free: int) -> range:
+    """Return the amounts to stop at, on the way from `away` to `free` bytes off the GPU.
+
+    A park frees nothing until it has written all that it takes. In stages, a newcomer comes in
+    while the rest is digested and written. A cache that is dropped needs neither.
+    """
+    card = max(map(gpus.total, server.site.gpus), default=0) * gpu_count(server)
+    stage = max(card // _STAGES_IN_A_CARD, -(-(free - away) // _MOST_STAGES), 1)
+    return range(0) if server.model.drops else range(away + stage, free, stage)
 
 
 def on_gpu(server: Server, shims: Sequence[ShimStatus]) -> Pieces | None:

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,9 @@ class Server:
             yield
         finally:
             self.steps[step] = time.monotonic() - began
+
+    def add_steps(self, steps: Mapping[str, float]) -> None:
+        self.steps |= {step: self.steps.get(step, 0) + seconds for step, seconds in steps.items()}
 
     def death(self) -> str | None:
         """Return how the server ended, if it has."""

@@ -75,7 +75,7 @@ def _leave_the_gpu(server: Server) -> None:
         return
     server.allow(_SUSPEND_S if server.site.closing.is_set() else swapping.DISK_S)
     try:
-        server.steps |= swapping.job(server).suspend().steps
+        server.add_steps(swapping.job(server).suspend().steps)
     except NotCuda:
         pass
     except (Error, OSError) as error:

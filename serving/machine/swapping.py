@@ -12,6 +12,7 @@ from ckptscope.checkpoint.errors import NoProcess, NotCuda, Refused, Ruined, Wro
 from ckptscope.checkpoint.host import nvml, procfs
 from ckptscope.checkpoint.job import Job
 from ckptscope.checkpoint.shim import channel, orders
+from ckptscope.checkpoint.shim.status import ShimStatus
 from ckptscope.errors import Error
 from ckptscope.serving.machine import gpus, pieces, storage
 from ckptscope.serving.machine.server import Server
@@ -45,6 +46,10 @@ def _tier(states: Collection[State]) -> Tier | None:
     return Tier.HOST if {*states} == {State.CHECKPOINTED} else None
 
 
+def _shims(members: Job) -> list[ShimStatus]:
+    return [shim for pid in members.pids if (shim := channel.ask(pid))]
+
+
 def _size(server: Server, members: Job) -> int | None:
     """What it holds on its fullest GPU. Where NVML has other pids than ours, its shims say."""
     if listed := gpus.used_by([server], nvml.gpus()):
@@ -65,7 +70,7 @@ def measure(server: Server, members: Job, reached: Tier | None = None) -> Outcom
             time.sleep(_POLL_S)
         elif (tier := _tier(states)) is None:
             raise WrongState(f"It is {' and '.join(sorted(states))}.")
-    shims = [shim for pid in members.pids if (shim := channel.ask(pid))]
+    shims = _shims(members)
     stores = (shim.store for shim in shims)
     pins = [found.image for found in stores if found and found.image]
     if tier == Tier.HOST and pins:
@@ -87,22 +92,28 @@ def resume(server: Server, overlaps: bool = False) -> Outcome:
     members = job(server)
     if lost := server.suspended - {*members.pids}:
         raise NoProcess(f"Its process {min(lost)} ended while it was suspended.")
-    server.steps |= members.resume(wait=_ROOM_S * overlaps, overlap=overlaps).steps
+    server.add_steps(members.resume(wait=_ROOM_S * overlaps, overlap=overlaps).steps)
     with server.timing("measure"):
         return measure(server, members, Tier.RUNNING)
 
 
-def _park(server: Server, members: Job, held: int | None, holds: int | None) -> Outcome:
+def _park(
+    server: Server, members: Job, held: int | None, holds: int | None, is_awaited: bool
+) -> Outcome:
     """Park it until, of the `held` bytes on each GPU, it `holds` no more than that."""
-    free = None
+    free, away = None, server.away if server.tier == Tier.PARKED else 0
     if held and holds is not None:
-        away = server.away if server.tier == Tier.PARKED else 0
         free = max(1, away + (held - holds) * pieces.gpu_count(server))
+    moved = Counter[str]()
+    for amount in pieces.stages(server, away, free) if free and is_awaited else ():
+        server.add_steps(members.suspend(keep_context=True, free=amount).steps)
+        moved.update(pieces.moved(_shims(members), "checkpoint"))
     done = members.suspend(keep_context=True, free=free)
-    server.steps |= done.steps
+    server.add_steps(done.steps)
     is_parked = any(member.state == State.PARKED for member in done.members)
     with server.timing("measure"):
         outcome = measure(server, members, Tier.PARKED if is_parked else None)
+    server.moved = {kind: moved[kind] + count for kind, count in server.moved.items()}
     server.last_freed, server.has_written = free, bool(server.moved.get("moved"))
     if outcome.pieces and (free is None or server.away < free):  # what is left will not go
         context = (outcome.context or 0) + outcome.pieces.movable
@@ -110,7 +121,9 @@ def _park(server: Server, members: Job, held: int | None, holds: int | None) -> 
     return outcome
 
 
-def suspend(server: Server, target: Tier, holds: int | None = None) -> Outcome:
+def suspend(
+    server: Server, target: Tier, holds: int | None = None, is_awaited: bool = False
+) -> Outcome:
     """Take it down to `target`, or to host RAM if it cannot park. It may raise `NotCuda`."""
     members, size = job(server), None
     if server.tier == Tier.RUNNING:
@@ -119,7 +132,7 @@ def suspend(server: Server, target: Tier, holds: int | None = None) -> Outcome:
     if target == Tier.PARKED and server.parks:
         try:
             held = size if server.tier == Tier.RUNNING else _size(server, members)
-            return _park(server, members, held, holds)._replace(size=size)
+            return _park(server, members, held, holds, is_awaited)._replace(size=size)
         except Error as error:
             if error.code in PASSING or server.death() or server.is_frozen():
                 raise
@@ -129,12 +142,12 @@ def suspend(server: Server, target: Tier, holds: int | None = None) -> Outcome:
     if folder:
         storage.expect_pins(server, members.pids)
     try:
-        server.steps |= members.suspend(store=folder).steps
+        server.add_steps(members.suspend(store=folder).steps)
     except Error as error:
         if not folder or error.code != "no_room":
             raise
         storage.collect(folder)
-        server.steps |= members.suspend(store=folder).steps
+        server.add_steps(members.suspend(store=folder).steps)
     return measure(server, members, Tier.HOST)._replace(size=size)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from typing import Any
 
 from ckptscope.serving.scheduling.census import Census
@@ -59,6 +60,12 @@ class Descent:
             self.order(instance, target, why, holds=holds)
         elif self._soon + more > self._limits.host_ram:
             self.order(instance, self._floor(instance), f"{why}; host RAM is full")
+
+    def note_awaited(self, gpus: Collection[int]) -> None:
+        """Tell this round's parks on those GPUs that a newcomer comes in beside them."""
+        for number, move in enumerate(self._plan.moves):
+            if move.target == Tier.PARKED and not {*gpus}.isdisjoint(move.gpus):
+                self._plan.moves[number] = move.instance.move = move._replace(is_awaited=True)
 
     def rest(self, instance: Instance) -> float:
         """Send it down if it has been idle for long enough. Return when to look at it again."""

@@ -78,6 +78,7 @@ class Planner:
             return True
         elif self._may_overlap(instance, reserved):
             self._let_in(instance, gpus, reserved, overlaps=True)
+            self._descent.note_awaited(gpus)
         for gpu in gpus:
             self._free[gpu] -= need
             self._soon[gpu] -= need

@@ -65,6 +65,7 @@ class Move(NamedTuple):
     keep_copy: bool = False  # of a chore: make the host's copy of its memory, or else drop it
     holds: int | None = None  # of a park in part: the most that it may still hold on each GPU
     overlaps: bool = False  # it comes in while those who make room for it are still leaving
+    is_awaited: bool = False  # of a park: such a newcomer takes each piece that it frees
 
     @property
     def is_chore(self) -> bool:

@@ -231,6 +231,26 @@ def test_only_what_the_newcomer_needs_leaves_while_that_comes_in(world, serve):
     )
 
 
+def test_a_park_goes_in_stages_and_survives_the_failure_of_a_later_one(world, serve):
+    world.set("capacity", 150 * MIB)
+    world.faults("alone")
+    gateway = serve({name: model(64, memory="70MiB") for name in "ab"})
+    for name in "abab":
+        gateway.chat(name)
+    assert gateway.settled() == {"a": "parked", "b": "running"}
+    last_stage = Process(gateway.row("a")["pid"]).status().direct.phases["checkpoint"]
+    out, back = (gateway.events("swap", to=to)[-1]["bytes"] for to in ("parked", "running"))
+    assert last_stage.total_bytes < out["total"] == back["total"] == 24 * MIB
+
+    pid = gateway.row("b")["pid"]
+    world.set("fail-nth", 48)  # a call of the second or third stage
+    gateway.chat("a")
+    assert gateway.settled() == {"a": "running", "b": "host"}
+    world.set("fail-nth", 0)
+    gateway.chat("b")
+    assert gateway.row("b")["pid"] == pid
+
+
 def test_no_process_is_started_for_a_swap(world, serve):
     room_for(world, 1)
     gateway = serve({name: cuda() for name in "ab"})
