@@ -29,8 +29,63 @@ _DISMISSAL = b"\n"
 _MOST_MAILED = 253  # descriptors, in one message
 
 _enclosing: ContextVar[tuple[Guardian, ...]] = ContextVar("guardians", default=())
-_on_duty: set[Guardian] = set()
-_spares: list[Guardian] = []
+_open: set[_Shell] = set()
+_spares: list[_Shell] = []
+
+
+class _Shell:
+    """A guardian's process, and our ends of its descriptors. Each is -1 while there is none."""
+
+    def __init__(self) -> None:
+        self.lifeline = self._journal = self._mailbox = self._pid = -1
+
+    def start(self, inherited: list[int]) -> None:
+        self._journal = _new_journal()
+        self.write((inherited, self._mailbox >= 0))
+        theirs, self.lifeline = os.pipe()
+        _open.add(self)
+        try:
+            self._pid = _spawn(theirs, self._journal, inherited)
+        finally:
+            os.close(theirs)
+
+    def start_as_spare(self) -> None:
+        import socket
+
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._mailbox = ours.detach()
+            self.start([theirs.fileno()])
+
+    def mail(self, shared: list[int]) -> None:
+        import socket
+
+        fd, self._mailbox = self._mailbox, -1
+        with socket.socket(fileno=fd) as mailbox:
+            socket.send_fds(mailbox, [b"."], shared)
+
+    def write(self, line: object) -> None:
+        if self._journal >= 0:
+            os.write(self._journal, f"{line!a}\n".encode())
+
+    def dismiss(self) -> None:
+        if self.lifeline >= 0:
+            with suppress(BrokenPipeError):
+                os.write(self.lifeline, _DISMISSAL)
+            self.close()
+            self.reap()
+
+    def close(self) -> None:
+        _open.discard(self)
+        fds = (self.lifeline, self._journal, self._mailbox)
+        self.lifeline = self._journal = self._mailbox = -1
+        for fd in fds:
+            if fd >= 0:
+                os.close(fd)
+
+    def reap(self) -> None:
+        with suppress(ChildProcessError):  # the program may reap every child itself
+            os.waitpid(self._pid, 0)
 
 
 class Guardian:
@@ -46,112 +101,77 @@ class Guardian:
             function if isinstance(function, str) else f"{function.__module__}:{function.__name__}"
         )
         self._call = (*name.split(":"), *arguments)
-        self.lifeline = self._journal = self._pid = self._mailbox = -1
+        self._shell = _Shell()
 
     def __enter__(self) -> Guardian:
         self._outer = _enclosing.get()
         try:
             self._start()
         except OSError as error:  # at a limit of processes, say; the work may still succeed
-            self._close()
+            self._shell.close()
             log(WARNING, "Nothing will clean up if this process is killed: %s", error)
         _enclosing.set((*self._outer, self))
         return self
 
     def __exit__(self, *_: object) -> None:
         _enclosing.set(self._outer)
-        self._dismiss()
+        self._shell.dismiss()
+
+    @property
+    def lifeline(self) -> int:
+        return self._shell.lifeline
 
     def add(self, argument: object) -> None:
         """Append an argument to the call. Any thread may do so."""
-        if self._journal >= 0:
-            os.write(self._journal, f"{argument!a}\n".encode())
+        self._shell.write(argument)
 
     def hand_over(self) -> bool:
         """Have the function called now, without waiting for it. Return whether it will be."""
         if self.lifeline < 0:
             return False
-        self._close()
+        self._shell.close()
         with suppress(RuntimeError):  # at the limit of threads
-            threading.Thread(target=self._reap, daemon=True).start()
+            threading.Thread(target=self._shell.reap, daemon=True).start()
         return True
 
     def _start(self) -> None:
         holds = hold.in_force()
         outer = [guardian.lifeline for guardian in self._outer if guardian.lifeline >= 0]
         shared = [*(each.fd for each in holds), *outer]
-        if not self._take_spare(shared):
-            self._launch(shared, is_mailbox=False)
-        self.add(([(each.pid, each.token) for each in holds], self._call))
-
-    def _launch(self, inherited: list[int], is_mailbox: bool) -> None:
-        self._journal = _new_journal()
-        self.add((inherited, is_mailbox))
-        theirs, self.lifeline = os.pipe()
-        _on_duty.add(self)
-        try:
-            self._pid = _spawn(theirs, self._journal, inherited)
-        finally:
-            os.close(theirs)
-
-    def _take_spare(self, shared: list[int]) -> bool:
-        if not _spares or len(shared) > _MOST_MAILED:
-            return False
-        import socket
-
-        try:
-            spare = _spares.pop()
-        except IndexError:  # another thread was quicker
-            return False
-        fd, spare._mailbox = spare._mailbox, -1
-        try:
-            with socket.socket(fileno=fd) as mailbox:
-                socket.send_fds(mailbox, [b"."], shared)
-        except OSError:  # somebody has killed it
-            spare._dismiss()
-            return False
-        self.lifeline, self._journal, self._pid = spare.lifeline, spare._journal, spare._pid
-        _on_duty.add(self)
-        _on_duty.discard(spare)
-        return True
-
-    def _dismiss(self) -> None:
-        if self.lifeline >= 0:
-            with suppress(BrokenPipeError):
-                os.write(self.lifeline, _DISMISSAL)
-            self._close()
-            self._reap()
-
-    def _close(self) -> None:
-        _on_duty.discard(self)
-        fds = (self.lifeline, self._journal, self._mailbox)
-        self.lifeline = self._journal = self._mailbox = -1
-        for fd in fds:
-            if fd >= 0:
-                os.close(fd)
-
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):  # the program may reap every child itself
-            os.waitpid(self._pid, 0)
+        if spare := _take_spare(shared):
+            self._shell = spare
+        else:
+            self._shell.start(shared)
+        self._shell.write(([(each.pid, each.token) for each in holds], self._call))
 
 
 def keep_ready(count: int) -> None:
     """Start or dismiss spares until there are that many. Call it on one thread at a time."""
-    import socket
-
     with suppress(IndexError):  # other threads may take them meanwhile
         while len(_spares) > count:
-            _spares.pop()._dismiss()
+            _spares.pop().dismiss()
     for _ in range(count - len(_spares)):
-        spare = Guardian(":")
+        spare = _Shell()
         try:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                spare._mailbox = ours.detach()
-                spare._launch([theirs.fileno()], is_mailbox=True)
+            spare.start_as_spare()
         except OSError:  # it is then started when it is needed
-            return spare._close()
+            return spare.close()
         _spares.append(spare)
+
+
+def _take_spare(shared: list[int]) -> _Shell | None:
+    if len(shared) > _MOST_MAILED:
+        return None
+    try:
+        spare = _spares.pop()
+    except IndexError:
+        return None
+    try:
+        spare.mail(shared)
+    except OSError:  # somebody has killed it
+        spare.dismiss()
+        return None
+    return spare
 
 
 def _new_journal() -> int:
@@ -197,8 +217,8 @@ def _spawn(lifeline: int, journal: int, inherited: list[int]) -> int:
 
 def _close_in_forked_child() -> None:
     _spares.clear()
-    for guardian in [*_on_duty]:
-        guardian._close()
+    for shell in [*_open]:
+        shell.close()
 
 
 os.register_at_fork(after_in_child=_close_in_forked_child)

@@ -24,9 +24,11 @@ def stages(server: Server, away: int, free: int) -> range:
     A park frees nothing until it has written all that it takes. In stages, a newcomer comes in
     while the rest is digested and written. A cache that is dropped needs neither.
     """
+    if server.model.drops:
+        return range(0)
     card = max(map(gpus.total, server.site.gpus), default=0) * gpu_count(server)
     stage = max(card // _STAGES_IN_A_CARD, -(-(free - away) // _MOST_STAGES), 1)
-    return range(0) if server.model.drops else range(away + stage, free, stage)
+    return range(away + stage, free, stage)
 
 
 def on_gpu(server: Server, shims: Sequence[ShimStatus]) -> Pieces | None:

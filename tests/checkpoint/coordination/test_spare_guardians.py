@@ -11,6 +11,7 @@ from ckptscope.checkpoint.coordination import guardian
 from ckptscope.checkpoint.coordination.hold import holding
 from ckptscope.checkpoint.errors import Busy
 from ckptscope.checkpoint.host import procfs
+from support.gateway import is_gone
 from support.operating import settled_states
 from support.standin import wait_for
 
@@ -40,7 +41,7 @@ def test_a_spare_keeps_the_hold_and_finishes_for_its_dead_client(world):
     with pytest.raises(Busy), holding([target.pid], timeout_s=0.3):
         pass
     world.faults()
-    wait_for(lambda: all((each := procfs.stat(pid)) is None or each.state == "Z" for pid in spares))
+    wait_for(lambda: all(map(is_gone, spares)))
     assert len(spares) == 3 and settled_states(target) == ["running"] and target.intact()
 
 
