@@ -7,12 +7,10 @@ from support import races
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.timeout(400)
 def test_fifty_rounds_end_with_the_data_verified(gpu):
     run = ("run", "--keep")
     direct = (*races.CKPTSCOPE, *run, "--direct", "--")
-    targets = [gpu.tenant(64, under=()), gpu.tenant(64, under=direct)]
-    races.play(gpu, targets, rounds=50, seconds=300)
+    races.play(gpu, [gpu.tenant(64, under=()), gpu.tenant(64, under=direct)], rounds=50, seconds=50)
 
 
 def test_the_state_is_told_during_a_step(gpu):
